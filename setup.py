@@ -1,0 +1,50 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HAS_XLA_WHEEL = (
+    "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
+)
+XLA_TORCH = ["torch==2.9.0", "torchvision==0.24.0"]
+
+setup(
+    name="tpuloop",
+    version="0.1.0",
+    description="A PyTorch training loop for TPUs that resumes bit for bit after any kill",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.10",
+    packages=find_packages(include=["tpuloop*"]),
+    package_data={"tpuloop": ["py.typed"]},
+    entry_points={"console_scripts": ["tpuloop = tpuloop.cli:main"]},
+    install_requires=[
+        "torch>=2.9",
+        "numpy>=1.26",
+        "pyyaml>=6",
+        "safetensors>=0.4",
+        "fsspec>=2024.12",
+        "pydantic>=2.7",
+        "tqdm>=4.66",
+        "xxhash>=3",
+        "cloudpickle>=3",
+    ],
+    extras_require={
+        "xla": [f"{pin}; {HAS_XLA_WHEEL}" for pin in [*XLA_TORCH, "torch_xla==2.9.0"]],
+        "tpu": [*XLA_TORCH, "torch_xla[tpu]==2.9.0"],
+        "examples": ["scikit-learn"],
+        "gcs": ["gcsfs>=2024.12"],
+        "s3": ["s3fs>=2024.12"],
+        "test": ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"],
+        "dev": [
+            "tpuloop[test,examples,gcs,s3]",
+            "ruff>=0.17,<0.18",
+            "mypy>=2.5,<2.6",
+            "types-PyYAML",
+            "types-tqdm",
+            "moto[server]",
+            "gcp-storage-emulator",
+            "nbclient",
+            "ipykernel",
+        ],
+    },
+)

@@ -1,0 +1,247 @@
+"""Real processes for tests. Most fork from a server that has imported torch, to save seconds."""
+
+import contextlib
+import functools
+import importlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+TIMEOUT = 240
+
+# No test may reach a cloud metadata server, or anything else outside this machine.
+os.environ.update(
+    PJRT_DEVICE="CPU",
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    AWS_EC2_METADATA_DISABLED="true",
+    GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
+    OMP_NUM_THREADS="1",
+    TF_CPP_MIN_LOG_LEVEL="2",
+    PYTHONPATH=os.pathsep.join([str(ROOT), str(TESTS)]),
+)
+
+import cloudpickle  # noqa: E402
+import psutil  # noqa: E402
+import torch  # noqa: E402
+import yaml  # noqa: E402
+
+import tpuloop  # noqa: E402
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["torch._dynamo", "tpuloop.engine", "jobs", "harness", "pytest"])
+_started = []
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+
+class Child:
+    """A process in a group of its own, with its output in files."""
+
+    def __init__(self, work, env=None, cwd=None):
+        self.folder = tempfile.TemporaryDirectory()
+        env = {**os.environ, **{name: str(value) for name, value in (env or {}).items()}}
+        for name in ("out", "err"):
+            Path(self.folder.name, name).touch()
+        arguments = cloudpickle.dumps(work), env, str(cwd or Path.cwd()), self.folder.name
+        self.process = _forks.Process(target=_enter, args=arguments)
+        self.process.start()
+        self.pid = self.process.pid
+        _started.append(self)
+
+    def text(self, name="out"):
+        return Path(self.folder.name, name).read_text()
+
+    def wait(self, timeout=TIMEOUT):
+        self.process.join(timeout)
+        assert self.process.exitcode is not None, f"timed out:\n{self.text()}{self.text('err')}"
+        return Result(self.process.exitcode, self.text(), self.text("err"))
+
+    def wait_for(self, condition):
+        """Wait for a condition, or for some text in the output."""
+        check = (lambda: condition in self.text()) if isinstance(condition, str) else condition
+        until(lambda: check() or not self.process.is_alive())
+        assert check(), f"ended early:\n{self.text()}{self.text('err')}"
+
+    def descendants(self):
+        return psutil.Process(self.pid).children(recursive=True)
+
+    def kill(self):
+        if self.process.is_alive():
+            with contextlib.suppress(psutil.Error):
+                for process in [*self.descendants(), psutil.Process(self.pid)]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+        self.process.join(TIMEOUT)
+
+
+def _enter(work, env, cwd, folder):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for number, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), number)
+    multiprocessing.set_start_method(None, force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        value = cloudpickle.loads(work)()
+    except Exception:
+        traceback.print_exc()
+        sys.exit(1)
+    Path(folder, "value").write_bytes(cloudpickle.dumps(value))
+
+
+def kill_leftovers():
+    while _started:
+        child = _started.pop()
+        child.kill()
+        child.folder.cleanup()
+
+
+def until(condition, timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def all_gone(processes):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    until(lambda: not any(map(alive, processes)), timeout=30)
+
+
+def isolated(function, *args, env=None):
+    """Call a function in a fresh process: XLA's runtime can start only once in each."""
+    child = Child(functools.partial(function, *args), env)
+    child.wait().ok()
+    return cloudpickle.loads(Path(child.folder.name, "value").read_bytes())
+
+
+def on(device, function, *args):
+    """Call `function(device, *args)`: here for the CPU, and in a fresh process for XLA."""
+    return function(device, *args) if device == "cpu" else isolated(function, device, *args)
+
+
+def _main(arguments):
+    sys.exit(importlib.import_module("tpuloop.cli").main(arguments))
+
+
+def start(*arguments, env=None, cwd=None):
+    return Child(functools.partial(_main, [str(each) for each in arguments]), env, cwd)
+
+
+def cli(*arguments, env=None):
+    return start(*arguments, env=env).wait()
+
+
+def execute(*command, env=None, cwd=None):
+    """Start a real command line, with a fresh interpreter if it is Python."""
+    command = [str(each) for each in command]
+    return Child(functools.partial(os.execvp, command[0], command), env, cwd)
+
+
+def python(*arguments, env=None, cwd=None):
+    return execute(sys.executable, *arguments, env=env, cwd=cwd).wait()
+
+
+def config(**changes):
+    """A small job that uses every source of randomness: 40 samples, 5 steps an epoch."""
+    values = {
+        "run_dir": "run",
+        "device": "cpu",
+        "engine": "jobs.Job",
+        "model": {"_target_": "jobs.Net"},
+        "data": {
+            "train": {"_target_": "jobs.Points", "length": 40},
+            "eval": {"_target_": "jobs.Points", "length": 11, "noise": 0.0},
+            "batch_size": 8,
+            "workers": 0,
+        },
+        "optimizer": {"_target_": "torch.optim.AdamW", "lr": 0.02},
+        "scheduler": {"_target_": "tpuloop.WarmupDecay", "warmup_steps": 3},
+        "train": {"steps": 12, "clip_norm": 1.0},
+        "log": {"every_steps": 1},
+    }
+    for key, value in changes.items():
+        *parents, last = key.split("__")
+        node = values
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = value
+    return values
+
+
+def job(name="job.yaml", **changes):
+    Path(name).write_text(yaml.safe_dump(config(**changes)))
+    return name
+
+
+def fit(*overrides, **changes):
+    return tpuloop.Engine(config(**changes), *overrides).fit()
+
+
+def rows(run="run", having="step"):
+    lines = Path(run, "metrics.jsonl").read_text().splitlines()
+    return [row for row in map(json.loads, lines) if having in row]
+
+
+def losses(run="run"):
+    return {row["step"]: row["train/loss"] for row in rows(run, "train/loss")}
+
+
+def checkpoints(run="run"):
+    return sorted(path.parent for path in Path(run).glob("checkpoints/*/manifest.json"))
+
+
+def saved_steps(run="run"):
+    usable = [path for path in checkpoints(run) if not (path / "SET_ASIDE").exists()]
+    return [int(path.name.split("-")[1]) for path in usable]
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same(first, second, path="", **tolerance):
+    """Equal types and equal bits, unless a tolerance is given."""
+    if isinstance(first, torch.Tensor):
+        close = tolerance or {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(
+            first, second, equal_nan=True, msg=lambda m: f"{path}: {m}", **close
+        )
+    elif hasattr(first, "keys"):
+        assert list(first) == list(second), path
+        for key in first:
+            assert_same(first[key], second[key], f"{path}/{key}", **tolerance)
+    elif isinstance(first, list | tuple):
+        assert type(first) is type(second) and len(first) == len(second), path
+        for number, pair in enumerate(zip(first, second, strict=True)):
+            assert_same(*pair, f"{path}/{number}", **tolerance)
+    else:
+        assert first == second, f"{path}: {first} != {second}"
+
+
+def assert_same_run(first, second):
+    assert_same(tpuloop.load(first), tpuloop.load(second))
+    assert rows(first, "train/loss") == rows(second, "train/loss")

@@ -1,0 +1,109 @@
+import collections
+import dataclasses
+import os
+import random
+import signal
+from pathlib import Path
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from harness import assert_same_run, cli, config, fit, job, on, saved_steps
+
+import tpuloop
+
+pytestmark = pytest.mark.core
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Meta:
+    weight: float
+    path: Path
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def nested(length):
+    return [
+        {
+            "x": (torch.ones(6).as_subclass(Marked), Pair(np.float32(i), [np.zeros(2), i])),
+            "meta": Meta(0.5, Path(f"{i}.png")),
+            "text": f"sample {i}",
+            "words": ["a"] * i,
+            "maybe": None,
+        }
+        for i in range(length)
+    ]
+
+
+class Inspects(tpuloop.Engine):
+    def loss(self, batch):
+        inputs, pair = batch["x"]
+        assert type(batch["x"]) is tuple and type(pair) is Pair and type(pair.right) is list
+        tensors = inputs, pair.left, *pair.right, batch["meta"].weight
+        assert {tensor.device.type for tensor in tensors} == {self.device.type}
+        assert batch["text"] == ["sample 0", "sample 1"] and batch["maybe"] == [None, None]
+        assert batch["meta"].path == [Path("0.png"), Path("1.png")] and batch["words"] == [
+            [],
+            ["a"],
+        ]
+        return self.state.model(inputs).mean()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_any_nesting_reaches_the_device_with_its_types(device, workers):
+    data = {"train": {"_target_": nested, "length": 2}, "batch_size": 2, "shuffle": False}
+    values = config(device=device, engine=None, data={**data, "workers": workers}, train__steps=2)
+    assert on(device, lambda _: Inspects(values).fit().step) == 2
+
+
+def test_each_epoch_has_each_sample_once_with_fresh_augmentation():
+    fit("train.steps=9", engine="jobs.Witness", data__train__length=36)
+    epochs = torch.cat([jobs.seen(step) for step in range(9)]).view(2, 36, 6)
+    orders = (epochs[..., 0] * 1024).long()
+    assert [sorted(order.tolist()) for order in orders] == [list(range(36))] * 2
+    assert not torch.equal(*orders)
+    first, second = (rows[order.argsort(), 1] for rows, order in zip(epochs, orders, strict=True))
+    assert (first != second).all()
+
+
+def mix(samples):
+    inputs, labels = torch.utils.data.default_collate(samples)
+    return inputs * random.random() + torch.rand(()) + np.random.rand(), labels
+
+
+def test_a_random_collate_function_resumes_exactly_with_other_workers(monkeypatch):
+    fit("run_dir=straight", data__collate="test_data.mix")
+    monkeypatch.setenv("FAULT", "stop step 5")
+    fit(data__collate="test_data.mix")
+    fit("data.workers=2", data__collate="test_data.mix")
+    assert_same_run("straight", "run")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_that_raises_stops_the_run_at_that_sample(device, workers):
+    changes = {"data__train__bad": 29, "data__shuffle": False, "checkpoint__every_steps": 1}
+    result = cli("train", job(device=device, data__workers=workers, **changes))
+    assert result.code == 1
+    assert "at index 29" in result.err and "IndexError: this sample is unreadable" in result.err
+    assert "in __getitem__" in result.err and result.err.count("Traceback") == 1
+    assert saved_steps()[-1] == 3
+
+
+class Crashes(jobs.Points):
+    def __getitem__(self, index):
+        if index == 29:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+def test_a_worker_that_dies_fails_the_run(device):
+    result = cli(
+        "train", job(device=device, data__workers=1, data__train={"_target_": "test_data.Crashes"})
+    )
+    assert result.code == 1 and "DataLoader worker" in result.err

@@ -1,0 +1,48 @@
+"""A PyTorch training loop for TPUs that resumes bit for bit after any kill.
+
+Only the names in `__all__` are public.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpuloop.checkpoint.loading import load
+    from tpuloop.engine import Engine
+    from tpuloop.errors import CheckpointError, ConfigError
+    from tpuloop.schedule import WarmupDecay
+    from tpuloop.state import State
+    from tpuloop.targets import instantiate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "Engine",
+    "State",
+    "WarmupDecay",
+    "instantiate",
+    "load",
+]
+
+_HOMES = {
+    "CheckpointError": "errors",
+    "ConfigError": "errors",
+    "Engine": "engine",
+    "State": "state",
+    "WarmupDecay": "schedule",
+    "instantiate": "targets",
+    "load": "checkpoint.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `tpuloop --help` does not wait for torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpuloop' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tpuloop.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

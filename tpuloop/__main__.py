@@ -1,0 +1,5 @@
+import sys
+
+from tpuloop.cli import main
+
+sys.exit(main())

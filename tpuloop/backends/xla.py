@@ -1,0 +1,98 @@
+"""XLA with one chip a process."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch import Tensor
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+from tpuloop.backends import xla_private
+from tpuloop.backends.base import Backend, Group
+from tpuloop.checkpoint.slices import HostSlice
+
+
+class Xla(Backend):
+    compiles = True
+
+    def __init__(self, device: torch.device, group: Group) -> None:
+        super().__init__(group)
+        self.device = device
+        self.layout = f"XLA ({xr.device_type()})" + (
+            f", {self.replicas} processes" if group else ""
+        )
+
+    def send(self, tensors: list[Tensor], rows: int) -> list[Tensor]:
+        return list(xm.send_cpu_data_to_device(tensors, self.device, self._input_sharding(rows)))
+
+    def feed(self, batches: Iterator[list[Tensor]], rows: int) -> Generator[list[Tensor]]:
+        loader = MpDeviceLoader(
+            batches,
+            self.device,
+            input_sharding=self._input_sharding(rows),
+            loader_prefetch_size=4,
+            device_prefetch_size=2,  # it waits for this many batches before it sends the first
+        )
+        try:
+            yield from loader
+        finally:
+            xla_private.close_loader(loader)
+
+    def _input_sharding(self, rows: int) -> Any:
+        return None
+
+    def seed(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    def cut(self) -> None:
+        torch_xla.sync()
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        fetched = iter(xla_private.fetch([t for t in tensors if t.device.type == "xla"]))
+        return [
+            next(fetched) if t.device.type == "xla" else t.detach().to("cpu", copy=True)
+            for t in tensors
+        ]
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
+        return [[HostSlice((0,) * copy.dim(), copy.contiguous())] for copy in self.read(tensors)]
+
+
+class XlaReplicas(Xla):
+    """Processes that XLA knows as its replicas, so that they meet inside the graph."""
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if grads:
+            xm.all_reduce(xm.REDUCE_SUM, grads, scale=1 / self.replicas)
+
+    def average(self, tensor: Tensor) -> Tensor:
+        return xm.all_reduce(xm.REDUCE_SUM, tensor, scale=1 / self.replicas)
+
+    def _first_replicas(self, tensor: Tensor) -> Tensor:
+        # Every replica must run the same graph, so which one is first is data, not a branch.
+        (first,) = self.send([torch.tensor(self.replica == 0)], rows=0)
+        mine = torch.where(first, tensor, torch.zeros_like(tensor))
+        summable = mine.int() if mine.dtype is torch.bool else mine
+        return xm.all_reduce(xm.REDUCE_SUM, summable).to(tensor.dtype)
+
+
+class XlaOverHost(Xla):
+    """Processes that XLA sees as unrelated, as on its CPU device. They meet over the host group."""
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self.cut()
+        super().reduce_gradients(parameters)
+
+    def average(self, tensor: Tensor) -> Tensor:
+        self.cut()
+        return super().average(tensor.cpu()).to(tensor.device)
+
+    def _first_replicas(self, tensor: Tensor) -> Tensor:
+        self.cut()
+        return super()._first_replicas(tensor.cpu()).to(tensor.device)

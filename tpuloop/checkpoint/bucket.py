@@ -1,0 +1,128 @@
+"""Storage in a bucket, through fsspec, with retries."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import fsspec
+
+from tpuloop.checkpoint.storage import Bytes, Storage, StorageError
+from tpuloop.errors import ConfigError
+from tpuloop.process import warn
+
+T = TypeVar("T")
+
+_EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
+_PIECE = 32 * 2**20  # moved at a time, so that a tensor is never held twice
+
+
+class Bucket(Storage):
+    def __init__(self, url: str, patience_s: float) -> None:
+        scheme, _, rest = url.partition("://")
+        if scheme not in _EXTRAS or not rest.strip("/"):
+            raise ConfigError(f"{url} should be a local path, gs://bucket/... or s3://bucket/...")
+        self.root = url.rstrip("/")
+        self._patience_s = patience_s
+        try:
+            # A cached listing would hide what other hosts write.
+            self._fs = fsspec.filesystem(scheme, use_listings_cache=False)
+        except ImportError:
+            extra, package = _EXTRAS[scheme]
+            raise ConfigError(
+                f"{url} needs tpuloop's `{extra}` extra: pip install {package}"
+            ) from None
+
+    def list(self, folder: str) -> dict[str, int | None]:
+        url = self.url(folder)
+        try:
+            entries = self._retry("list", folder, lambda: self._fs.ls(url, detail=True))
+        except FileNotFoundError:
+            return {}
+        prefix = url.partition("://")[2] + "/"
+        found = {
+            entry["name"].removeprefix(prefix).rstrip("/"): (
+                entry["size"] if entry["type"] == "file" else None
+            )
+            for entry in entries
+            if entry["name"].startswith(prefix)
+        }
+        found.pop("", None)  # some tools leave an object that stands for the folder itself
+        return found
+
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
+        done = 0
+
+        def read_piece() -> bytes:
+            end = offset + min(done + _PIECE, len(buffer))
+            return bytes(self._fs.cat_file(self.url(path), start=offset + done, end=end))
+
+        while done < len(buffer) and (data := self._retry("read", path, read_piece)):
+            data = data[: len(buffer) - done]
+            buffer[done : done + len(data)] = data
+            done += len(data)
+        return done
+
+    def write(self, path: str, chunks: Sequence[Bytes]) -> None:
+        if sum(map(len, chunks)) <= _PIECE:
+            self.replace(path, b"".join(chunks))
+        else:
+            self._change("upload", path, lambda: self._stream(path, chunks))
+
+    def replace(self, path: str, data: bytes) -> None:
+        self._change("upload", path, lambda: self._fs.pipe_file(self.url(path), data))
+
+    def create(self, path: str, data: bytes) -> None:
+        url = self.url(path)
+        self._change("create", path, lambda: self._fs.pipe_file(url, data, mode="create"))
+
+    def remove(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            # Not `rm`, which expands wildcards.
+            self._retry("delete", path, lambda: self._fs.rm_file(self.url(path)))
+
+    def _stream(self, path: str, chunks: Sequence[Bytes]) -> None:
+        file = self._fs.open(self.url(path), "wb", block_size=_PIECE)
+        try:
+            for chunk in chunks:
+                for start in range(0, len(chunk), _PIECE):
+                    file.write(chunk[start : start + _PIECE])
+            file.close()
+        except Exception:
+            with contextlib.suppress(Exception):
+                file.discard()
+            file.closed = True  # or closing it would commit the part that was sent
+            raise
+
+    def _change(self, action: str, path: str, call: Callable[[], object]) -> None:
+        try:
+            self._retry(action, path, call)
+        except FileNotFoundError as error:
+            raise StorageError(
+                f"cannot {action} {self.url(path)}: does the bucket exist? ({error})"
+            ) from error
+
+    def _retry(self, action: str, path: str, call: Callable[[], T]) -> T:
+        deadline, pause = time.monotonic() + self._patience_s, 0.5
+        while True:
+            try:
+                return call()
+            except (FileNotFoundError, FileExistsError):
+                raise
+            except Exception as error:  # each store's client has errors of its own
+                problem = f"cannot {action} {self.url(path)}: {type(error).__name__}: {error}"
+                if _is_refusal(error) or time.monotonic() + pause > deadline:
+                    raise StorageError(problem) from error
+                warn(f"{problem}. Trying again in {pause:g} s.")
+                time.sleep(pause)
+                pause = min(2 * pause, 30)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether the store said no, which waiting does not cure."""
+    return (
+        isinstance(error, PermissionError)
+        or "Credentials" in type(error).__name__
+        or str(error).startswith("Forbidden")
+        or getattr(error, "code", None) in (401, 403)
+    )

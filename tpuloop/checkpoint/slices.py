@@ -1,0 +1,70 @@
+"""Boxes of tensors in host memory: what back ends and checkpoints hand each other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Box(NamedTuple):
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @classmethod
+    def chunk(cls, shape: Sequence[int], dim: int, number: int, count: int) -> "Box":
+        """One of `count` chunks along `dim`. As in FSDP and XLA, the last may be short or empty."""
+        step = -(-shape[dim] // count)
+        first = min(number * step, shape[dim])
+        start, size = [0] * len(shape), list(shape)
+        start[dim], size[dim] = first, min(step, shape[dim] - first)
+        return cls(tuple(start), tuple(size))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        ends = map(min, self._ends(), other._ends())
+        shape = tuple(end - first for first, end in zip(start, ends, strict=True))
+        return Box(start, shape) if all(size > 0 for size in shape) else None
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index of this box in a tensor that holds `outer`."""
+        spans = zip(self.start, self._ends(), outer.start, strict=True)
+        return tuple(slice(first - origin, end - origin) for first, end, origin in spans)
+
+    def _ends(self) -> list[int]:
+        return [first + size for first, size in zip(self.start, self.shape, strict=True)]
+
+
+class HostSlice(NamedTuple):
+    start: tuple[int, ...]
+    data: Tensor
+
+
+class HostCopier:
+    """Copies tensors to the host. Buffers serve save after save: fresh memory is far slower."""
+
+    def __init__(self) -> None:
+        self._buffers: list[Tensor] = []
+
+    def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        del self._buffers[len(tensors) :]
+        for number, tensor in enumerate(tensors):
+            if number == len(self._buffers):
+                self._buffers.append(torch.empty(0))
+            buffer = self._buffers[number]
+            if buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
+                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                self._buffers[number] = buffer
+            buffer.copy_(tensor.detach())
+        return list(self._buffers)
+
+
+def raw(tensor: Tensor) -> memoryview:
+    """The bytes of a contiguous host tensor, without a copy."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    return memoryview(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)

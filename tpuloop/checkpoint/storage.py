@@ -1,0 +1,176 @@
+"""The few file operations that a run needs, on a disk or in a bucket.
+
+Only FileNotFoundError means absent. Any other failure is a StorageError, which is never taken for
+damage or for an empty run.
+"""
+
+import abc
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tpuloop.errors import CheckpointError
+
+Bytes = bytes | memoryview
+TEMPORARY = ".tmp"
+
+
+class StorageError(CheckpointError):
+    """The disk or the bucket failed."""
+
+
+class Storage(abc.ABC):
+    """A folder. Paths are relative to it, with forward slashes."""
+
+    root: str
+    local = False
+
+    def url(self, path: str = "") -> str:
+        return f"{self.root}/{path}".rstrip("/")
+
+    @abc.abstractmethod
+    def list(self, folder: str) -> dict[str, int | None]:
+        """Each file's size, and None for each folder. Empty if `folder` does not exist."""
+
+    @abc.abstractmethod
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
+        """Fill `buffer`, or as much of it as the file holds. Returns the bytes read."""
+
+    @abc.abstractmethod
+    def write(self, path: str, chunks: Sequence[Bytes]) -> None:
+        """Write a file, durably. A kill may leave part of it."""
+
+    @abc.abstractmethod
+    def replace(self, path: str, data: bytes) -> None:
+        """Write a file, durably. A kill leaves the old contents or the new."""
+
+    @abc.abstractmethod
+    def create(self, path: str, data: bytes) -> None:
+        """Write a new file, or raise FileExistsError."""
+
+    @abc.abstractmethod
+    def remove(self, path: str) -> None:
+        """Delete a file, if it is there."""
+
+    def remove_folder(self, folder: str) -> None:  # noqa: B027 (a bucket has no folders)
+        """Delete a folder, if it is empty."""
+
+    def read(self, path: str, limit: int) -> bytes:
+        """A whole file, or ValueError if it has more than `limit` bytes."""
+        folder, _, name = path.rpartition("/")
+        size = self.list(folder).get(name)
+        if size is None:
+            raise FileNotFoundError(self.url(path))
+        if size > limit:
+            raise ValueError(f"it is over the limit of {limit:,} bytes")
+        buffer = memoryview(bytearray(size))
+        return bytes(buffer[: self.read_into(path, 0, buffer)])
+
+
+class Disk(Storage):
+    local = True
+
+    def __init__(self, root: str) -> None:
+        self.path = Path(root).expanduser().absolute()
+        self.root = str(self.path)
+
+    def list(self, folder: str) -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with contextlib.suppress(FileNotFoundError), self._failing("list", folder):
+            for entry in os.scandir(self.path / folder):
+                with contextlib.suppress(FileNotFoundError):  # pruned while we look
+                    if entry.is_file() or entry.is_dir():
+                        found[entry.name] = entry.stat().st_size if entry.is_file() else None
+        return found
+
+    def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
+        with self._failing("read", path), open(self.path / path, "rb") as file:
+            file.seek(offset)
+            return file.readinto(buffer)
+
+    def write(self, path: str, chunks: Sequence[Bytes]) -> None:
+        with self._failing("write", path, absent_ok=False):
+            _sync_folder(self._write(path, chunks, "wb").parent)
+
+    def replace(self, path: str, data: bytes) -> None:
+        with self._failing("write", path, absent_ok=False):
+            temporary = self._write(path + TEMPORARY, [data], "wb")
+            temporary.replace(self.path / path)
+            _sync_folder(temporary.parent)
+
+    def create(self, path: str, data: bytes) -> None:
+        with self._failing("create", path, absent_ok=False):
+            _sync_folder(self._write(path, [data], "xb").parent)
+
+    def append(self, path: str, data: bytes) -> None:
+        with self._failing("write", path, absent_ok=False), open(self.path / path, "ab") as file:
+            file.write(data)
+
+    def remove(self, path: str) -> None:
+        with self._failing("delete", path):
+            (self.path / path).unlink(missing_ok=True)
+
+    def remove_folder(self, folder: str) -> None:
+        with contextlib.suppress(OSError):  # not empty: what is left is the user's
+            (self.path / folder).rmdir()
+
+    def _write(self, path: str, chunks: Sequence[Bytes], mode: str) -> Path:
+        target = self.path / path
+        _make_folder(target.parent)
+        with open(target, mode) as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        return target
+
+    @contextlib.contextmanager
+    def _failing(self, action: str, path: str, absent_ok: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ENOENT and absent_ok:
+                raise
+            if error.errno == errno.EEXIST and action == "create":
+                raise
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            advice = ". Free some space, and run the same command again" if full else ""
+            raise StorageError(
+                f"cannot {action} {self.url(path)}: {error.strerror}{advice}"
+            ) from error
+
+
+def open_storage(location: str | os.PathLike[str], patience_s: float = 300) -> Storage:
+    """`patience_s` is how long a bucket that does not answer is retried."""
+    location = os.fspath(location).removeprefix("file://")
+    if "://" in location:
+        from tpuloop.checkpoint.bucket import Bucket
+
+        return Bucket(location, patience_s)
+    scheme, colon, _ = location.partition(":/")
+    if colon and scheme in ("gs", "gcs", "s3"):  # pathlib folds the two slashes into one
+        return open_storage(location.replace(":/", "://", 1), patience_s)
+    return Disk(location)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        try:
+            folder.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise OSError(errno.ENOTDIR, f"{folder} is not a folder") from None
+        _sync_folder(folder.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    """A new file's name is durable only once its folder is."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts have nothing to sync
+            raise
+    finally:
+        os.close(descriptor)

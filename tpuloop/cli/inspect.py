@@ -1,0 +1,92 @@
+"""List a run's checkpoints, and verify every byte of them. Exits 1 if any is damaged."""
+
+import argparse
+import json
+from typing import Any
+
+from tpuloop.errors import CheckpointError, ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or one checkpoint")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+
+
+def run(options: argparse.Namespace) -> int:
+    from tpuloop.checkpoint.folder import RunFolder
+    from tpuloop.checkpoint.manifest import MANIFEST, jsonable
+
+    folder = RunFolder(options.run)
+    files = folder.storage.list("")
+    if not files:
+        raise ConfigError(f"there is no run at {folder.url}")
+    if MANIFEST in files:
+        rows, lost = [_examine(folder, None, "ok")], False
+    else:
+        survey = folder.survey()
+        states = {"ok": survey.committed, "set aside": survey.set_aside, "partial": survey.partial}
+        found = sorted((name, status) for status, names in states.items() for name in names)
+        rows = [_examine(folder, name, status) for name, status in found]
+        lost = survey.has_saved and not survey.committed
+
+    healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
+    if options.json:
+        print(
+            json.dumps(jsonable({"run": folder.url, "ok": healthy, "checkpoints": rows}), indent=2)
+        )
+    else:
+        print(_table(rows) if rows else f"{folder.url} has no checkpoints.")
+        if lost:
+            print("This run has saved before, but no usable checkpoint is left.")
+    return 0 if healthy else 1
+
+
+def _examine(folder: Any, name: Any, status: str) -> dict[str, Any]:
+    from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged
+    from tpuloop.checkpoint.reading import Checkpoint
+    from tpuloop.checkpoint.storage import StorageError
+
+    path = name.folder if name else ""
+    row: dict[str, Any] = dict.fromkeys(["time", "bytes", "layout", "best", "problem"])
+    row = {"step": name and name.step, "path": folder.storage.url(path), "status": status, **row}
+    row["metrics"] = {}
+    if status == "set aside":
+        reason = folder.storage.read(f"{path}/{SET_ASIDE}", 2**20)
+        row["problem"] = reason.decode(errors="replace").strip()
+    if status != "ok":
+        return row
+    try:
+        checkpoint = Checkpoint(folder.storage, path)
+        manifest, progress = checkpoint.manifest, checkpoint.manifest.progress
+        row.update(step=manifest.step, time=manifest.time, layout=manifest.layout)
+        row["bytes"] = sum(file.size for file in manifest.files.values())
+        row["metrics"] = progress.metrics if progress.evaluated_step == manifest.step else {}
+        row["best"] = progress.best and progress.best.model_dump()
+        checkpoint.verify()
+    except StorageError:
+        raise
+    except CheckpointError as error:
+        if name and name not in folder.survey().committed:  # a live run has just pruned it
+            return row | {"status": "pruned"}
+        row.update(status="damaged" if isinstance(error, Damaged) else "unreadable")
+        row.update(problem=str(error))
+    return row
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    from tqdm import tqdm
+
+    best = next((row["best"] for row in reversed(rows) if row["best"]), None)
+    lines = [["step", "time", "size", "metric", "layout", "status"]]
+    for row in rows:
+        name = best["metric"] if best else next(iter(row["metrics"]), None)
+        metric = f"{name} {row['metrics'][name]:.4g}" if name in row["metrics"] else ""
+        if best and metric and best["step"] == row["step"]:
+            metric += " (best)"
+        size = "" if row["bytes"] is None else tqdm.format_sizeof(row["bytes"], "B")
+        status = ": ".join(filter(None, [row["status"], row["problem"]]))
+        lines.append(
+            [str(row["step"]), row["time"] or "", size, metric, row["layout"] or "", status]
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

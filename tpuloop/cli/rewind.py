@@ -1,0 +1,40 @@
+"""Go back to an earlier checkpoint. Later ones are set aside, not deleted."""
+
+import argparse
+import contextlib
+
+from tpuloop.errors import CheckpointError, ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("step", metavar="STEP", type=int, help="the step of the checkpoint")
+
+
+def run(options: argparse.Namespace) -> int:
+    from tpuloop.checkpoint.folder import RunFolder
+    from tpuloop.checkpoint.launch import Launch, Lock
+    from tpuloop.checkpoint.manifest import METRICS, Damaged
+
+    folder = RunFolder(options.run)
+    with contextlib.closing(Lock(folder)) as lock:
+        lock.acquire(create=False)
+        names = folder.survey().committed
+        target = next((name for name in names if name.step == options.step), None)
+        if target is None:
+            steps = sorted({name.step for name in names})
+            raise ConfigError(
+                f"{folder.url} has no checkpoint at step {options.step}. It has: {steps}"
+            )
+        try:
+            checkpoint = folder.open(target)
+            checkpoint.verify()
+        except Damaged as error:
+            raise CheckpointError(f"{target} is damaged, so nothing was changed: {error}") from None
+
+        launch = Launch.take(folder)  # this also stops a live writer in a bucket
+        later = [name for name in folder.survey().committed if name > target]
+        launch.set_aside(dict.fromkeys(later, f"rewound to step {target.step}"))
+        folder.storage.replace(METRICS, checkpoint.metrics())
+    print(f"The next launch goes on from step {target.step}. Checkpoints set aside: {len(later)}.")
+    return 0

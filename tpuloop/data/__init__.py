@@ -1,0 +1,1 @@
+"""Which sample comes next, with which randomness, and how it reaches the device."""

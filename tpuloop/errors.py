@@ -1,0 +1,50 @@
+"""Errors whose message is the whole story, and how any error is shown."""
+
+import difflib
+import signal
+import traceback
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Shown without a traceback: the message says what happened and what to do."""
+
+    status = 1
+
+
+class ConfigError(Error):
+    """The config, the command line or the job that they name cannot be run."""
+
+    status = 2
+
+
+class CheckpointError(Error):
+    """State cannot be saved, or a run has no checkpoint that can be read."""
+
+
+class Interrupted(SystemExit):
+    """A signal ended the run. Uncaught, it exits with the shell's status for that signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+def describe(error: BaseException) -> tuple[int, str]:
+    """The exit status for an error, and the text that a user should see."""
+    if isinstance(error, Error):
+        return error.status, str(error)
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return 1, f"the run failed\n{trace}"
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word), list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def some(names: Iterable[object], limit: int = 5) -> str:
+    """A list short enough for a message."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

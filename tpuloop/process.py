@@ -1,0 +1,33 @@
+"""Facts about this process that several parts need."""
+
+import ctypes
+import os
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(parent: int) -> None:
+    """Have Linux kill this process when `parent` dies, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before we asked
+        os._exit(1)
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def interactive() -> bool:
+    """Whether ending this process would take a person's session with it."""
+    return in_notebook() or hasattr(sys, "ps1")
+
+
+def warn(message: str) -> None:
+    """Not `warnings.warn`: these are for whoever runs the job, and no filter should hide them."""
+    from tqdm import tqdm
+
+    tqdm.write(f"warning: {message}", file=sys.stderr)

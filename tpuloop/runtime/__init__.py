@@ -1,0 +1,1 @@
+"""Processes: starting them, having them agree, and ending them all when one cannot go on."""

@@ -1,0 +1,32 @@
+"""Where a supervised rank starts."""
+
+import mmap
+import os
+import pickle
+import signal
+import sys
+
+from tpuloop.errors import describe
+from tpuloop.process import die_with_parent
+
+
+def main() -> None:
+    job, parent = map(int, sys.argv[1:])
+    die_with_parent(parent)  # before the slow imports
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an early Ctrl-C needs no traceback from each
+
+    import torch
+    import torch.distributed as dist
+
+    from tpuloop.runtime.board import Board, Failure
+
+    try:
+        with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
+            settings, work = pickle.loads(data)
+        for setter, value in settings.items():
+            getattr(torch, setter)(value)
+        work()
+    except Exception as error:  # too early for the watchdog
+        failure = Failure(*describe(error))
+        Board(dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))).fail(failure)
+        sys.exit(failure.status)

@@ -1,0 +1,128 @@
+"""Nothing hangs: when a rank raises, dies or stalls, all ranks end, and one of them says why."""
+
+import contextlib
+import faulthandler
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from types import TracebackType
+from typing import NoReturn
+
+from tpuloop.errors import Interrupted, describe
+from tpuloop.process import interactive
+from tpuloop.runtime.board import Board, Failure
+from tpuloop.runtime.ranks import Ranks
+from tpuloop.runtime.supervisor import supervised
+
+_POLL_S = 0.25
+_GRACE_S = 3.0  # for other ranks to be heard
+_LOST_PEER = re.compile(r"(gloo|NCCL).*(closed by peer|reset by peer|Broken pipe|remote process)")
+
+
+class Watchdog:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._ranks = Ranks()
+        self._board: Board | None = None
+        self._phase, self._idle_s, self._bounded = "starting", 0.0, False
+        self._watched = threading.get_ident()
+        self._done = threading.Event()
+
+    def watch(self, ranks: Ranks) -> None:
+        if ranks.size > 1 and self._board is None:
+            self._ranks, self._board = ranks, Board.of_default_group()
+
+    def phase(self, name: str, bounded: bool = True) -> None:
+        """Note progress. A phase that is not `bounded` may take any time in a single process."""
+        self._phase, self._idle_s, self._bounded = name, 0.0, bounded
+
+    def beat(self) -> None:
+        self._idle_s = 0.0
+
+    def __enter__(self) -> "Watchdog":
+        self._thread = threading.Thread(target=self._run, name="tpuloop-watchdog", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(
+        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
+    ) -> None:
+        self._done.set()
+        self._thread.join()
+        if self._board is None:
+            return
+        faulthandler.cancel_dump_traceback_later()
+        if error is not None and not isinstance(error, Interrupted | GeneratorExit):
+            self._fail(self._explain(error))
+
+    def _explain(self, error: BaseException) -> Failure:
+        status, text = describe(error)
+        if _LOST_PEER.search(text):  # an echo: give the real error time to be posted
+            time.sleep(_GRACE_S)
+            return Failure(1, f"rank {self._ranks.rank} lost contact with another rank: {error}")
+        return Failure(status, f"rank {self._ranks.rank}: {text}")
+
+    def _run(self) -> None:
+        # Counting polls, not reading a clock: a suspended process has not stalled.
+        while not self._done.wait(_POLL_S):
+            self._idle_s += _POLL_S
+            stalled = self._idle_s > self._timeout_s
+            if self._board is not None:
+                self._poll(self._board, stalled)
+            elif stalled and self._bounded and not interactive():
+                self._fail(self._stall([self._whereabouts()]))
+
+    def _poll(self, board: Board, stalled: bool) -> None:
+        # Native code that keeps the GIL stops this thread too. faulthandler does not need it.
+        backstop_s = self._timeout_s + 4 * _GRACE_S
+        faulthandler.dump_traceback_later(backstop_s, exit=True, file=2)
+        try:
+            if failure := board.failure():
+                self._fail(failure)
+            leads = stalled and board.post("stall", "")
+            if leads or board.read("stall") is not None:
+                board.post(f"where/{self._ranks.rank}", self._whereabouts())
+            if leads:
+                self._fail(self._stall(self._everyones_whereabouts(board)))
+        except RuntimeError as error:
+            if not self._done.wait(_GRACE_S):  # at a normal end, the board's host may leave first
+                self._board = None
+                self._fail(Failure(1, f"rank {self._ranks.rank} lost its launcher's host: {error}"))
+
+    def _everyones_whereabouts(self, board: Board) -> list[str]:
+        deadline = time.monotonic() + _GRACE_S
+        while True:
+            answers = [board.read(f"where/{rank}") for rank in range(self._ranks.size)]
+            if all(answers) or time.monotonic() > deadline:
+                silent = "did not answer: it is suspended, or native code holds its GIL\n"
+                return [answer or f"rank {rank} {silent}" for rank, answer in enumerate(answers)]
+            time.sleep(_POLL_S)
+
+    def _whereabouts(self) -> str:
+        frame = sys._current_frames().get(self._watched)
+        stack = "".join(traceback.format_stack(frame)) if frame else ""
+        return f"rank {self._ranks.rank}, {self._phase}, for {self._idle_s:.0f} s:\n{stack}"
+
+    def _stall(self, whereabouts: list[str]) -> Failure:
+        headline = (
+            f"the run stalled for more than parallel.timeout_s ({self._timeout_s:g} s). "
+            "If this wait is expected, raise it.\n"
+        )
+        return Failure(1, "\n".join([headline, *whereabouts]).rstrip())
+
+    def _fail(self, failure: Failure) -> NoReturn:
+        first = True
+        if self._board is not None:
+            with contextlib.suppress(RuntimeError):
+                first = self._board.fail(failure)
+                failure = self._board.failure() or failure
+        if first and not supervised():  # a supervisor reads the board, and raises it there
+            print(f"error: {failure.text}", file=sys.stderr, flush=True)
+        elif not first:
+            time.sleep(2 * _POLL_S)  # or torchrun might kill the first before it has spoken
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(failure.status)  # a normal exit can wait for ever on a stuck collective

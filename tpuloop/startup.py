@@ -1,0 +1,238 @@
+"""Start a launch and wind it up. Nothing in run_dir changes until all is built and checked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from tpuloop import backends, building, config_file, plan, resuming, saving
+from tpuloop.changes import differences
+from tpuloop.checkpoint.folder import RunFolder
+from tpuloop.checkpoint.launch import CONFIG, Launch, Lock, check_is_ours
+from tpuloop.checkpoint.manifest import METRICS, About, jsonable
+from tpuloop.checkpoint.reading import Checkpoint
+from tpuloop.config import Config, settings
+from tpuloop.errors import ConfigError, Error, Interrupted
+from tpuloop.process import interactive
+from tpuloop.report import summary
+from tpuloop.run import Run
+from tpuloop.runtime.ranks import Ranks, launched
+from tpuloop.runtime.requests import Requests
+from tpuloop.runtime.signals import Signals
+from tpuloop.runtime.supervisor import supervised
+from tpuloop.runtime.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from tpuloop.engine import Engine
+
+_SHARED_DISK_LAG_S = 5
+
+
+@contextlib.contextmanager
+def training(engine: Engine) -> Iterator[Run]:
+    """A run that is ready for its next step. On the way out, its last save is committed."""
+    config = engine.config
+    with _connected(engine, config) as run:
+        folder = RunFolder(config.run_dir, run.patience_s)
+        signals = Signals(
+            announce=run.ranks.rank == 0 and not supervised(), supervised=supervised()
+        )
+        run.requests = Requests(run.ranks, signals)
+        with contextlib.closing(Lock(folder)) as lock:
+            _prepare(engine, run, folder, lock)
+            with signals, _settled(run):
+                yield run
+    if run.requests.signal == signal.SIGINT and interactive():
+        raise KeyboardInterrupt
+    if run.requests.signal:
+        raise Interrupted(run.requests.signal)
+
+
+def restored(engine: Engine, on_cpu: bool) -> Run:
+    """The run as its last checkpoint has it, for looking at. It changes nothing in run_dir."""
+    config = engine.config
+    if on_cpu:
+        train = config.train.model_copy(update={"precision": "fp32"})
+        config = config.model_copy(update={"device": "cpu", "train": train})
+    with _connected(engine, config) as run:
+        run.requests = Requests(run.ranks, Signals())
+        origin = resuming.find_origin(run, RunFolder(config.run_dir, run.patience_s))
+        _build(engine, run, origin)
+        if origin is not None:
+            resuming.restore(run, origin, training=False)
+    return run
+
+
+@contextlib.contextmanager
+def _connected(engine: Engine, config: Config) -> Iterator[Run]:
+    timeout_s = config.parallel.timeout_s
+    with Watchdog(timeout_s) as watchdog:
+        ranks = Ranks.join(timeout_s, cuda=backends.resolve(config.device)[0] == "cuda")
+        watchdog.watch(ranks)
+        _check_processes(config)
+        _check_configs_match(config, ranks)
+        backend = backends.open_backend(config.device, config.parallel.shard, ranks.group)
+        if backend.group is not ranks.group:  # a pod's hosts meet through the TPU's runtime
+            ranks = Ranks.join(timeout_s)
+            watchdog.watch(ranks)
+            _check_configs_match(config, ranks)
+
+        plan.check_batch_size(config.data.batch_size, config.train.accumulate, backend.chips)
+        if config.train.precision not in backend.precisions:
+            raise ConfigError(
+                f"train.precision: {config.train.precision} needs CUDA without parallel.shard, "
+                f"and this is {backend.layout}. Use bf16."
+            )
+        run = Run(config, backend, ranks, watchdog)
+        engine._run, engine.state = run, run.state
+        yield run
+
+
+def _build(engine: Engine, run: Run, origin: resuming.Origin | None) -> None:
+    position = origin.newest(run).manifest if origin else About(step=0)
+    run.watchdog.phase("building the job", bounded=False)
+    building.build(engine, run, position)
+    resuming.set_length(run, position)
+    _check_equal(run.ranks, "the length of data.train", run.length)
+    _check_equal(run.ranks, "what is tracked", sorted(run.state._objects()))
+
+
+def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
+    leads = run.ranks.rank == 0
+    if leads:
+        check_is_ours(folder)
+        lock.acquire(create=False)  # a live run is refused before the slow work
+    origin = resuming.find_origin(run, folder)
+    if origin is not None and origin.own:
+        _check_all_see(run, folder, origin)
+    _build(engine, run, origin)
+    saving.check_can_save(run)
+    checkpoint, news = resuming.restore(run, origin, training=True) if origin else (None, [])
+    building.check_schedule_length(run)
+    extras = saving.collect_extras(engine.save_extras) if leads else {}
+
+    launch = _claim(run, folder, lock)
+    # Until that claim, an earlier launch was free to save. Now it is not, so look once more.
+    again = resuming.find_origin(run, folder)
+    if (
+        again
+        and again.own
+        and (origin is None or (origin.own, origin.names) != (True, again.names))
+    ):
+        origin = again
+        checkpoint, news = resuming.restore(run, origin, training=True)
+    history = checkpoint.metrics() if checkpoint and leads else b""
+    if leads:
+        if origin is not None and origin.own:
+            launch.set_aside({name: why for name, why in origin.damaged.items() if name})
+        folder.storage.replace(CONFIG, config_file.dump(settings(run.config)).encode())
+        folder.storage.replace(METRICS, history)
+    run.saver = saving.Saver(run, launch, extras, history)
+    if checkpoint is not None and origin is not None and origin.own:
+        run.saver.note_resumed(checkpoint.url, run.state.step, checkpoint.manifest.progress)
+    _introduce(run, checkpoint, news)
+
+
+def _claim(run: Run, folder: RunFolder, lock: Lock) -> Launch:
+    ticket = None
+    if run.ranks.rank == 0:
+        lock.acquire(create=True)
+        launch = Launch.take(folder)
+        ticket = launch.number, launch.token
+    launch = Launch(folder, *run.ranks.first(ticket))
+    _wait_to_see(run, folder, launch.is_visible)
+    return launch
+
+
+def _check_all_see(run: Run, folder: RunFolder, origin: resuming.Origin) -> None:
+    """A host with a disk of its own would take the missing checkpoints for damaged ones."""
+    if run.ranks.size > 1:
+        _wait_to_see(run, folder, lambda: folder.survey().committed == origin.names)
+
+
+def _wait_to_see(run: Run, folder: RunFolder, sees: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _SHARED_DISK_LAG_S
+    while not (seen := run.ranks.rank == 0 or sees()) and time.monotonic() < deadline:
+        run.watchdog.beat()
+        time.sleep(0.2)
+    blind = [rank for rank, each in enumerate(run.ranks.gather(seen)) if not each]
+    if blind:
+        raise ConfigError(
+            f"run_dir: rank {blind[0]} does not see the files that rank 0 sees in {folder.url}. "
+            "All hosts must share it: use a bucket or a shared file system."
+        )
+
+
+@contextlib.contextmanager
+def _settled(run: Run) -> Iterator[None]:
+    """However the loop ends, the save in flight is worth having."""
+    try:
+        yield
+    except (Exception, SystemExit):
+        try:
+            run.saver.wait()
+        except Error as second:
+            run.console.warn(str(second))
+        raise
+    except GeneratorExit:  # the caller left steps() early
+        run.saver.wait()
+        raise
+    finally:
+        run.console.end()
+    run.saver.wait()
+    run.requests.interrupted()  # one may have come during that wait
+    run.console.say(
+        summary.ending(run.state.step, run.progress, run.requests.signal, run.saver.latest)
+    )
+
+
+def _introduce(run: Run, checkpoint: Checkpoint | None, news: list[str]) -> None:
+    config, say = run.config, run.console.say
+    say(f"Training on {run.backend.layout}: {summary.parameters(run.state.model)}")
+    say(
+        summary.batches(
+            config.data.batch_size,
+            config.train.accumulate,
+            run.backend.chips,
+            run.length,
+            run.total_steps,
+        )
+    )
+    if config.parallel.shard and not run.backend.shards:
+        run.console.warn("parallel.shard is set, but there is only one device to shard over")
+    if config.eval.batch_size not in (None, run.eval_batch_size):
+        say(f"eval.batch_size is rounded up to {run.eval_batch_size}, to fill every device.")
+    if checkpoint is not None:
+        say(f"Resumed at step {run.state.step} from {checkpoint.url}")
+        for line in news:
+            say(f"  {line}")
+
+
+def _check_processes(config: Config) -> None:
+    wanted, started = config.parallel.processes, os.environ.get("LOCAL_WORLD_SIZE")
+    if launched() and wanted != 1 and str(wanted) != started:
+        raise ConfigError(
+            f"parallel.processes is {wanted}, but torchrun started {started} on this host. "
+            "Leave it at 1 under torchrun."
+        )
+
+
+def _check_configs_match(config: Config, ranks: Ranks) -> None:
+    first, *others = ranks.gather(jsonable(settings(config)))
+    for rank, other in enumerate(others, 1):
+        for change in differences("", first, other):
+            raise ConfigError(
+                f"the ranks' configs differ: {change.key} is {change.before} on rank 0, "
+                f"but {change.now} on rank {rank}"
+            )
+
+
+def _check_equal(ranks: Ranks, what: str, value: object) -> None:
+    first, *others = ranks.gather(value)
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise ConfigError(f"{what} differs: {first} on rank 0, but {other} on rank {rank}")

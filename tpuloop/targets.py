@@ -1,0 +1,135 @@
+"""Build the objects that a config names with `_target_`."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tpuloop.errors import ConfigError, Error, did_you_mean
+
+
+def instantiate(node: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a node's `_target_` with its other keys, building nested nodes first.
+
+    `_args_` lists positional arguments, and `_partial_: true` gives a `functools.partial` in place
+    of the call. `args` go before `_args_`, and `kwargs` replace keys of the same name.
+    """
+    return build(node, "", *args, given=kwargs)
+
+
+def build(
+    node: Any,
+    key: str,
+    *args: Any,
+    given: Mapping[str, Any] | None = None,
+    offered: Mapping[str, Any] | None = None,
+) -> Any:
+    """`instantiate`, naming `key` in errors. Any target that takes an `offered` name gets it."""
+    if type(node) in (list, tuple):
+        items = (build(item, f"{key}.{i}", offered=offered) for i, item in enumerate(node))
+        return type(node)(items)
+    if not isinstance(node, dict):
+        return node
+    kwargs = {
+        name: build(value, f"{key}.{name}".lstrip("."), offered=offered)
+        for name, value in node.items()
+    }
+    if "_target_" not in kwargs:
+        return kwargs
+
+    target = locate(kwargs.pop("_target_"), f"{key}._target_".lstrip("."))
+    key = key or _name(target)
+    partial, positional = kwargs.pop("_partial_", False), kwargs.pop("_args_", [])
+    if not isinstance(partial, bool) or not isinstance(positional, list | tuple):
+        raise ConfigError(f"{key}: _partial_ should be true or false, and _args_ a list")
+    kwargs.update(given or {})
+    _check_names(target, kwargs, key)
+    if partial:
+        return functools.partial(target, *args, *positional, **kwargs)
+    parameters = _parameters(target)
+    for name, value in (offered or {}).items():
+        if name in parameters and name not in kwargs:
+            if list(parameters).index(name) == 0:
+                args = (value, *args)  # first, so that _args_ can follow it
+            else:
+                kwargs[name] = value
+    try:
+        return target(*args, *positional, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        raise ConfigError(f"{key}: calling {_name(target)} raised {_brief(error)}") from error
+
+
+def locate(name: Any, key: str) -> Callable[..., Any]:
+    """The class or function with this dotted name."""
+    if callable(name):
+        return name
+    if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+        raise ConfigError(f"{key} should be a dotted name such as torch.optim.AdamW, not {name!r}")
+    found: Any = None
+    parts = name.split(".")
+    for count, part in enumerate(parts, 1):
+        if count > 1 and hasattr(found, part):
+            found = getattr(found, part)
+        else:
+            found = _import(".".join(parts[:count]), found, key)
+    if not callable(found):
+        raise ConfigError(f"{key}: {name} is not a class or a function")
+    return found
+
+
+def make_importable(folders: Iterable[str]) -> None:
+    for folder in folders:
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+
+
+def _import(name: str, parent: Any, key: str) -> Any:
+    owner, _, last = name.rpartition(".")
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
+            raise ConfigError(f"{key}: importing {name} raised {_brief(error)}") from error
+    if owner:
+        raise ConfigError(f"{key}: {owner} has no {last}.{did_you_mean(last, dir(parent))}")
+    hint = did_you_mean(name, (module.name for module in pkgutil.iter_modules()))
+    raise ConfigError(
+        f"{key}: there is no module {name}, installed, beside the config or in the working "
+        f"directory.{hint}"
+    )
+
+
+def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):  # some built-ins do not say
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def _check_names(target: Callable[..., Any], kwargs: Mapping[str, Any], key: str) -> None:
+    parameters = _parameters(target)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for name in kwargs:
+        if name not in parameters:
+            hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters)}."
+            raise ConfigError(f"{key}.{name}: {_name(target)} has no such argument.{hint}")
+
+
+def _name(target: Callable[..., Any]) -> str:
+    return getattr(target, "__qualname__", repr(target))
+
+
+def _brief(error: Exception) -> str:
+    """An exception and where it was raised, on one line."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    real = [frame for frame in frames if "importlib" not in frame.filename]
+    where = f" ({real[-1].filename}, line {real[-1].lineno})" if real else ""
+    return f"{type(error).__name__}: {error}{where}"
