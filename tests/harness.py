@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -38,7 +39,16 @@ import yaml  # noqa: E402
 import tpuloop  # noqa: E402
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["torch._dynamo", "tpuloop.engine", "jobs", "harness", "pytest"])
+_forks.set_forkserver_preload(
+    [
+        "harness",
+        "jobs",
+        "pytest",
+        "torch._inductor.fx_passes.post_grad",
+        "torch.distributed.fsdp",
+        "tpuloop.engine",
+    ]
+)
 _started = []
 
 
@@ -153,6 +163,22 @@ def start(*arguments, env=None, cwd=None):
 
 def cli(*arguments, env=None):
     return start(*arguments, env=env).wait()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def on_ranks(count, *arguments, env=None):
+    """Run a command on ranks that have torchrun's variables, without a launcher's slow start."""
+    if count == 1:
+        return cli(*arguments, env=env)
+    shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_PORT": free_port()}
+    shared |= {"MASTER_ADDR": "127.0.0.1", **(env or {})}
+    ranks = [start(*arguments, env={**shared, "RANK": n, "LOCAL_RANK": n}) for n in range(count)]
+    codes, outs, errs = zip(*(rank.wait() for rank in ranks), strict=True)
+    return Result(max(codes, key=abs), "".join(outs), "".join(errs))
 
 
 def execute(*command, env=None, cwd=None):

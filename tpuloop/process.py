@@ -1,9 +1,12 @@
 """Facts about this process that several parts need."""
 
+import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 _PR_SET_PDEATHSIG = 1
 
@@ -14,6 +17,17 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before we asked
         os._exit(1)
+
+
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """Importing torch makes a million lasting objects, which the collector would scan for ever."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def in_notebook() -> bool:

@@ -2,6 +2,8 @@
 
 import argparse
 
+from tpuloop.process import quick_imports
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", help="a YAML file")
@@ -12,8 +14,8 @@ def run(options: argparse.Namespace) -> int:
     from tpuloop.config import load_config
 
     load_config(options.config, *options.overrides)  # a typo need not wait for torch to import
-
-    from tpuloop.engine import Engine
+    with quick_imports():
+        from tpuloop.engine import Engine
 
     engine = Engine(options.config, *options.overrides)
     if engine._needs_launch() and not engine._overrides("fit"):

@@ -7,7 +7,7 @@ import signal
 import sys
 
 from tpuloop.errors import describe
-from tpuloop.process import die_with_parent
+from tpuloop.process import die_with_parent, quick_imports
 
 
 def main() -> None:
@@ -15,16 +15,16 @@ def main() -> None:
     die_with_parent(parent)  # before the slow imports
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an early Ctrl-C needs no traceback from each
 
-    import torch
-    import torch.distributed as dist
+    with quick_imports():
+        import torch._dynamo  # noqa: F401 (every torch optimizer will)
+        import torch.distributed as dist
 
-    from tpuloop.runtime.board import Board, Failure
+        from tpuloop.runtime.board import Board, Failure
 
     try:
         with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
             settings, work = pickle.loads(data)
-        for setter, value in settings.items():
-            getattr(torch, setter)(value)
+        settings.adopt()
         work()
     except Exception as error:  # too early for the watchdog
         failure = Failure(*describe(error))

@@ -97,15 +97,9 @@ def _death(rank: int, code: int, signals: Signals) -> BaseException:
 
 def _packed(work: Callable[[], object]) -> IO[bytes]:
     """cloudpickle sends a class from a notebook or a script whole, so ranks need not import it."""
-    settings: dict[str, object] = {
-        "set_default_dtype": torch.get_default_dtype(),
-        "set_float32_matmul_precision": torch.get_float32_matmul_precision(),
-    }
-    if torch.are_deterministic_algorithms_enabled():
-        settings["use_deterministic_algorithms"] = True
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     try:
-        cloudpickle.dump((settings, work), file)
+        cloudpickle.dump((_TorchSettings(), work), file)
     except Exception as error:
         file.close()
         raise ConfigError(
@@ -114,6 +108,23 @@ def _packed(work: Callable[[], object]) -> IO[bytes]:
         ) from error
     file.flush()
     return file
+
+
+class _TorchSettings:
+    """What the caller has set globally, and a fresh process would not have."""
+
+    def __init__(self) -> None:
+        self._dtype = torch.get_default_dtype()
+        self._exact = torch.are_deterministic_algorithms_enabled()
+        self._cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
+        self._matmul = torch.backends.cuda.matmul.fp32_precision
+
+    def adopt(self) -> None:
+        torch.set_default_dtype(self._dtype)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self._cudnn
+        torch.backends.cuda.matmul.fp32_precision = self._matmul
+        if self._exact:
+            torch.use_deterministic_algorithms(True)
 
 
 def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen[bytes]:
