@@ -107,3 +107,24 @@ def test_a_worker_that_dies_fails_the_run(device):
         "train", job(device=device, data__workers=1, data__train={"_target_": "test_data.Crashes"})
     )
     assert result.code == 1 and "DataLoader worker" in result.err
+
+
+class RarelyRandom(jobs.Points):
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        draws = {
+            13: random.random,
+            14: random.random,
+            22: np.random.rand,
+            37: lambda: torch.rand(()),
+        }
+        return inputs + draws.get(index, float)(), label
+
+
+def test_a_generator_that_a_dataset_seldom_uses_is_still_seeded_by_sample():
+    data = {"_target_": RarelyRandom, "noise": 0.0}
+    changes = {"engine": "jobs.Witness", "data__train": data, "data__shuffle": False}
+    fit("run_dir=at-once", "data.batch_size=40", "train.steps=1", **changes)
+    expected = jobs.seen(0)
+    fit("train.steps=5", **changes)
+    assert torch.equal(torch.cat([jobs.seen(step) for step in range(5)]), expected)

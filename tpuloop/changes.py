@@ -17,7 +17,14 @@ from tpuloop.errors import ConfigError, some
 from tpuloop.run import Run
 from tpuloop.saving import environment
 
-_NO_NEWS = ("run_dir", "init_from", "resume_from", "device", "parallel.processes")
+_NO_NEWS = (
+    "run_dir",
+    "init_from",
+    "resume_from",
+    "device",
+    "parallel.processes",
+    "train.compile_cache",
+)
 _EXACT = ("data.workers", "log.*", "eval.*", "checkpoint.*", "train.max_minutes", "*.timeout_s")
 _SAME_SAMPLES = ("parallel.shard", "train.accumulate", "train.compile", "data.batch_size")
 _HOW_NOT_WHAT = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments

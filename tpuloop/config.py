@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from tpuloop import config_file
 from tpuloop.errors import ConfigError, did_you_mean
 
-_PATH_KEYS = ("run_dir", "init_from", "resume_from")
+_PATH_KEYS = ("run_dir", "init_from", "resume_from", "train.compile_cache")
 
 
 def _whole(value: Any) -> Any:
@@ -75,6 +75,8 @@ class Train(Section):
     accumulate: Count = 1
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    compile_cache: Location | None = None
 
     @model_validator(mode="after")
     def _one_length(self) -> "Train":

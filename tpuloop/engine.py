@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import backends, building, evaluation, saving, startup, supervised, targets
+from tpuloop import backends, building, evaluation, saving, startup, supervised, targets, updating
 from tpuloop.config import Config, load_config
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import ConfigError, Error
@@ -57,13 +57,12 @@ class Engine:
     def _loop(self, hand_over: bool) -> Generator[State]:
         with startup.training(self) as run, contextlib.closing(run.training_batches()) as data:
             config, state = self.config, self.state
-            first = state.step + 1
+            update, first = updating.choose(self, run), state.step + 1
             going = state.step == 0 or self._conclude(run)  # a resume may owe an eval
             while going:
-                batches = run.begin_step(next(data))
-                with run.gradients.autocast():
-                    self.update(batches)
-                run.gradients.end_step()
+                batches = next(data)
+                run.begin_step()
+                update(batches)
                 if state.scheduler is not None and not watches_metric(state.scheduler):
                     state.scheduler.step()
                 state.step += 1
@@ -71,7 +70,10 @@ class Engine:
 
                 if self._overrides("after_step"):
                     run.seed(Purpose.AFTER_STEP, state.step)
-                    self.after_step()
+                    with update.user_code():
+                        self.after_step()
+                elif update.leaves_work:
+                    run.backend.cut()
                 run.end_step()
                 if state.step == first:
                     saving.check_can_save(run)
@@ -83,8 +85,8 @@ class Engine:
 
                 if hand_over:
                     run.hand_over()
-                    yield state
-                    run.backend.cut()
+                    with update.user_code():
+                        yield state
                     going &= self._conclude(run)  # for what the caller has requested
 
     def _conclude(self, run: Run) -> bool:

@@ -57,7 +57,8 @@ def collect(
     pieces: list[Values] = []
     batches = load(source, starts, run.workers, backend)
     with contextlib.closing(batches), _eval_mode(run.modules()), torch.no_grad():
-        for start, (batch, real) in zip(starts, batches, strict=True):
+        for start, packed in zip(starts, batches, strict=True):
+            batch, real = packed.unpack()
             run.watchdog.phase("in an eval")
             if interrupted():
                 return None

@@ -62,15 +62,16 @@ class Gradients:
         self.scaler = None
         if config.precision == "fp16":
             self.scaler = torch.amp.GradScaler(backend.device.type)
+        self.stepper: Callable[[Optimizer], None] | None = None  # in place of optimizer.step()
         self.records: list[Record] = []
         self._round, self._stepped = 0, False
         self.manage([], [])
 
     def manage(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self._modules, self._optimizers = modules, optimizers
+        self._modules, self.optimizers = modules, optimizers
         owned: list[Tensor] = [parameter for module in modules for parameter in module.parameters()]
         owned += [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
-        self._parameters = list({id(parameter): parameter for parameter in owned}.values())
+        self.parameters = list({id(parameter): parameter for parameter in owned}.values())
 
     def autocast(self, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
         if self._config.precision == "fp32":
@@ -80,7 +81,7 @@ class Gradients:
         return torch.autocast(self._backend.device.type, dtype, enabled, cache_enabled=False)
 
     def begin_step(self) -> None:
-        self.records = []
+        self.records, self._round = [], 0
 
     def backward(self, result: Loss) -> None:
         if self._stepped:
@@ -97,7 +98,7 @@ class Gradients:
             self._backend.backward(self.scaler.scale(loss) if self.scaler else loss)
 
     def step(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers:
+        if optimizer not in self.optimizers:
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
         parameters = parameters_of(optimizer)
         with self.autocast(enabled=False):
@@ -109,6 +110,8 @@ class Gradients:
                 self._backend.clip(parameters, self._config.clip_norm)
             if self.scaler:
                 self.scaler.step(optimizer)
+            elif self.stepper:
+                self.stepper(optimizer)
             else:
                 optimizer.step()
         self._stepped = True
@@ -133,7 +136,7 @@ class Gradients:
 
     def _end_round(self) -> None:
         """Gradients are in no checkpoint, and a generator's must not reach its critic's step."""
-        for parameter in self._parameters:
+        for parameter in self.parameters:
             parameter.grad = None
         if self.scaler and self._stepped:
             self.scaler.update()

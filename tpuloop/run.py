@@ -14,12 +14,12 @@ from tpuloop import plan
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Progress
 from tpuloop.config import Config, Interval
-from tpuloop.data.batches import map_leaves
+from tpuloop.data.batches import Packed, map_leaves
 from tpuloop.data.loading import load
-from tpuloop.data.seeding import Purpose, seed_host
+from tpuloop.data.seeding import Purpose, device_seed, seed_host
 from tpuloop.data.sources import TrainSource
 from tpuloop.errors import Error
-from tpuloop.gradients import Gradients, MicroBatches, combine
+from tpuloop.gradients import Gradients, combine
 from tpuloop.report.console import Console
 from tpuloop.runtime.ranks import Ranks
 from tpuloop.runtime.requests import Decision, Requests
@@ -78,7 +78,7 @@ class Run:
                 f"XLA is compiling {what}, which can take minutes for a large model."
             )
 
-    def training_batches(self) -> Generator[list[Any]]:
+    def training_batches(self) -> Generator[list[Packed]]:
         """The micro-batches of each step that is left."""
         config, state = self.config, self.state
         accumulate, size = config.train.accumulate, config.data.batch_size
@@ -94,24 +94,24 @@ class Run:
                 self.watchdog.phase("waiting for data")
                 yield [next(batches) for _ in range(accumulate)]
 
-    def begin_step(self, batches: list[Any]) -> MicroBatches:
+    def begin_step(self) -> None:
         self.watchdog.phase("in a step")
         self.gradients.begin_step()
-        self.logged = {}
-        self._scalars = {"lr": self.state.optimizer.param_groups[0].get("lr", math.nan)}
-        if isinstance(self._scalars["lr"], Tensor):  # a scheduler changes it in place
-            self._scalars["lr"] = self._scalars["lr"].clone()
-        step, replica = self.state.step, self.backend.replica
-        return MicroBatches(
-            batches,
-            self.backend,
-            lambda taken: self.seed(Purpose.MICRO_BATCH, step, taken, replica),
-        )
+        self.logged, self._step = {}, self.state.step
+        rate = self.state.optimizer.param_groups[0].get("lr", math.nan)
+        self._scalars = {"lr": rate.clone() if isinstance(rate, Tensor) else rate}
+
+    def seed_micro_batch(self, taken: int) -> None:
+        self.seed(Purpose.MICRO_BATCH, self._step, taken, self.backend.replica)
+
+    def micro_batch_seed(self, taken: int) -> int:
+        """What `seed_micro_batch` gives the device."""
+        counters = self._step, taken, self.backend.replica
+        return device_seed(self.config.seed, Purpose.MICRO_BATCH, *counters)
 
     def end_step(self) -> None:
         self._scalars |= self.logged or {}
         self.logged = None
-        self.backend.cut()
         self.console.advance()
 
     def hand_over(self) -> None:

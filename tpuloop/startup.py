@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuloop import backends, building, config_file, plan, resuming, saving
@@ -87,6 +88,8 @@ def _connected(engine: Engine, config: Config) -> Iterator[Run]:
                 f"train.precision: {config.train.precision} needs CUDA without parallel.shard, "
                 f"and this is {backend.layout}. Use bf16."
             )
+        if config.train.compile_cache:
+            backend.keep_compiled_in(Path(config.train.compile_cache).expanduser().absolute())
         run = Run(config, backend, ranks, watchdog)
         engine._run, engine.state = run, run.state
         yield run

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Optional
 
 import torch
@@ -32,6 +34,10 @@ class Backend:
         self.replica = group.rank() if group else 0
         self.chips = self.replicas  # the devices that a batch is split over
         self._copier = HostCopier()
+
+    def keep_compiled_in(self, folder: Path) -> None:
+        """Share what is compiled with later launches."""
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
     # Place and feed
 

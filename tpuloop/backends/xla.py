@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from tpuloop.backends import xla_private
 from tpuloop.backends.base import Backend, Group
 from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.process import warn
 
 
 class Xla(Backend):
@@ -26,6 +29,15 @@ class Xla(Backend):
         self.layout = f"XLA ({xr.device_type()})" + (
             f", {self.replicas} processes" if group else ""
         )
+
+    def keep_compiled_in(self, folder: Path) -> None:
+        folder /= f"rank-{self.group.rank() if self.group else 0}"
+        if xr.device_type() == "CPU":
+            warn("train.compile_cache has no effect: XLA's CPU device cannot load what it stores")
+        elif not xla_private.has_compile_cache():
+            xr.initialize_cache(str(folder))
+        elif os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(folder):
+            warn("train.compile_cache has no effect: this process has already compiled for XLA")
 
     def send(self, tensors: list[Tensor], rows: int) -> list[Tensor]:
         return list(xm.send_cpu_data_to_device(tensors, self.device, self._input_sharding(rows)))

@@ -1,8 +1,9 @@
 """Every call that tpuloop makes to torch_xla's private API, and the release that they fit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 import torch_xla
 from torch import Tensor
 from torch_xla import _XLAC
@@ -81,3 +82,63 @@ def local_shards(tensor: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
 
 def from_shards(shards: list[Tensor], sharding: Any, shape: Sequence[int]) -> Tensor:
     return _XLAC._global_tensor_from_cpu_shards(shards, sharding, list(shape))
+
+
+# Capturing a graph and running it again, as torch_xla's own torch.compile back end does
+
+tensor_id = _XLAC._xla_get_tensor_id
+are_pending = _XLAC._check_tensor_need_materialization
+run_graph = _XLAC._run_cached_graph
+
+
+def buffers(tensors: list[Tensor]) -> list[int]:
+    """What identifies each tensor's memory. Ids would not do: under SPMD, looking changes them."""
+    _XLAC._xla_wait_device_ops([])
+    return _XLAC._get_tensors_handle(tensors)
+
+
+def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
+    """The device data that `outputs` are computed from, with its buffer, or None for a seed."""
+    ids, values = _XLAC._get_tensors_xla_device_data_node(outputs)
+    seed = _XLAC._get_seed_info_id()
+    found = zip(ids, buffers(values), values, strict=True)
+    return [(None if id_ == seed else buffer, value) for id_, buffer, value in found]
+
+
+def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -> bytes:
+    """Name the graph. It will write its outputs into the `donated` inputs' memory."""
+    for tensor in donated:
+        _XLAC._set_buffer_donation(tensor, True)
+    before = _XLAC._xla_get_enable_alias_with_buffer_donor_config()
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        name = _XLAC._get_graph_hash(outputs)
+        if compile_it:
+            _XLAC._xla_warm_up_cache(outputs, [])
+        return name
+    finally:
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(before)
+        for tensor in donated:
+            _XLAC._set_buffer_donation(tensor, False)
+
+
+def overwrite(tensors: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=False):
+        _XLAC._replace_xla_tensor(tensor, value)
+        # Without these, views such as state_dict()'s would go on showing the old values.
+        torch._functionalize_commit_update(tensor)
+        torch._functionalize_sync(tensor)
+
+
+def refresh(views: Iterable[Tensor]) -> None:
+    for view in views:
+        torch._functionalize_sync(view)
+
+
+def upload(tensors: list[Tensor], device: torch.device, specs: Any = None) -> list[Tensor]:
+    """Send host tensors at once, each to a buffer of its own."""
+    return _XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), specs)
+
+
+def has_compile_cache() -> bool:
+    return bool(_XLAC._xla_computation_cache_is_initialized())

@@ -30,11 +30,11 @@ def collate(samples: Sequence[Any]) -> Any:
     return _rebuild(first, {name: collate([row[name] for row in rows if row]) for name in fields})
 
 
+@dataclasses.dataclass
 class Outline:
     """A batch with numbered gaps where its tensors were."""
 
-    def __init__(self, batch: Any) -> None:
-        self.batch = batch
+    batch: Any
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         return map_leaves(self.batch, _Gap, lambda gap: tensors[gap.number])
@@ -48,6 +48,9 @@ class _Gap:
 class Packed(NamedTuple):
     tensors: list[Tensor]
     outline: Outline
+
+    def unpack(self) -> Any:
+        return self.outline.fill(self.tensors)
 
 
 def pack(batch: Any) -> Packed:

@@ -30,13 +30,13 @@ class Device(Protocol):
     def feed(self, batches: Iterator[list[Tensor]], rows: int) -> Generator[list[Tensor]]: ...
 
 
-def load(source: Source, starts: range, workers: int, device: Device) -> Generator[Any]:
+def load(source: Source, starts: range, workers: int, device: Device) -> Generator[Packed]:
     """The batches at `starts`, on the device. Close the generator to end its workers."""
     if workers == 0:
         # A prefetch thread would share the global generators with the step, so there is none.
         for start in starts:
             tensors, outline = source[start]  # type: ignore[index]
-            yield outline.fill(device.send(tensors, source.rows))
+            yield Packed(device.send(tensors, source.rows), outline)
         return
     with _workers(source, starts, workers, device.pin_memory) as packed:
         yield from _feed(packed, functools.partial(device.feed, rows=source.rows))
@@ -45,7 +45,7 @@ def load(source: Source, starts: range, workers: int, device: Device) -> Generat
 def _feed(
     packed: Iterator[Packed | DataError],
     feed: Callable[[Iterator[list[Tensor]]], Generator[list[Tensor]]],
-) -> Iterator[Any]:
+) -> Iterator[Packed]:
     """The feeding thread would take an error for the end of the data, so errors go around it."""
     outlines: collections.deque[Outline] = collections.deque()
     errors: list[BaseException] = []
@@ -62,7 +62,7 @@ def _feed(
 
     with contextlib.closing(feed(tensors())) as fed:
         for on_device in fed:
-            yield outlines.popleft().fill(on_device)
+            yield Packed(on_device, outlines.popleft())
     if errors:
         raise errors[0]
 

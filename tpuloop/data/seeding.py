@@ -5,7 +5,7 @@ These numbers are part of the checkpoint format: other numbers would resume old 
 
 import enum
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,12 @@ class Generator(NamedTuple):
     draw: Callable[[], object]
 
 
+def _draw_from_torch() -> object:
+    return torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+
+
 GENERATORS = (
-    Generator(torch.default_generator.manual_seed, lambda: torch.randint(2**62, ()).item()),
+    Generator(torch.default_generator.manual_seed, _draw_from_torch),
     Generator(np.random.seed, np.random.random),
     Generator(random.seed, random.random),
 )
@@ -64,9 +68,65 @@ def generator_seed(key: Any, generator: int) -> Any:
     return derive(key, generator) >> 32
 
 
+def device_seed(seed: int, purpose: Purpose, *counters: int) -> int:
+    return int(generator_seed(derive(seed, int(purpose), *counters), _DEVICE))
+
+
 def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     """Seed torch, NumPy and `random`. Returns the seed for the device's own generator."""
     key = derive(seed, int(purpose), *counters)
     for number, generator in enumerate(GENERATORS):
         generator.seed(generator_seed(key, number))
     return int(generator_seed(key, _DEVICE))
+
+
+class SampleSeeder:
+    """Seeds each sample. That costs more than a small sample does, so idle generators are skipped.
+
+    The first batch shows which are in use. An idle one is checked once a batch, and if it has
+    moved after all, the batch is made again. So samples are always as if all had been seeded.
+    """
+
+    def __init__(self) -> None:
+        self._used: list[int] | None = None
+        self._next_draws: dict[int, object] = {}
+
+    def make(
+        self, sample: Callable[[int], Any], indices: Sequence[int], seeds: Sequence[Sequence[int]]
+    ) -> list[Any]:
+        if self._used is None:
+            return self._make_watching(sample, indices, seeds)
+        while True:
+            idle = [n for n in range(len(GENERATORS)) if n not in self._used]
+            used = [(n, GENERATORS[n].seed) for n in self._used]
+            for number in idle:
+                GENERATORS[number].seed(0)
+            samples = []
+            for index, row in zip(indices, seeds, strict=True):
+                for number, seed in used:
+                    seed(row[number])
+                samples.append(sample(index))
+            moved = [n for n in idle if GENERATORS[n].draw() != self._next_draws[n]]
+            if not moved:
+                return samples
+            self._used += moved
+
+    def _make_watching(
+        self, sample: Callable[[int], Any], indices: Sequence[int], seeds: Sequence[Sequence[int]]
+    ) -> list[Any]:
+        samples, used = [], set()
+        for index, row in zip(indices, seeds, strict=True):
+            for generator, seed in zip(GENERATORS, row, strict=True):
+                generator.seed(seed)
+            samples.append(sample(index))
+            for number, generator in enumerate(GENERATORS):
+                if generator.draw() != _first_draw(generator, row[number]):
+                    used.add(number)
+        self._used = sorted(used)
+        self._next_draws = {n: _first_draw(generator, 0) for n, generator in enumerate(GENERATORS)}
+        return samples
+
+
+def _first_draw(generator: Generator, seed: int) -> object:
+    generator.seed(seed)
+    return generator.draw()

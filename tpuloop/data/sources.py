@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,14 @@ import torch
 
 from tpuloop.data.batches import Packed, collate, pack
 from tpuloop.data.order import sample_indices
-from tpuloop.data.seeding import GENERATORS, Purpose, derive, generator_seed, seed_host
+from tpuloop.data.seeding import (
+    GENERATORS,
+    Purpose,
+    SampleSeeder,
+    derive,
+    generator_seed,
+    seed_host,
+)
 from tpuloop.errors import Error
 
 _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
@@ -31,6 +38,7 @@ class Source:
     collate: Callable[[list[Any]], Any] | None = None
     rank: int = 0
     ranks: int = 1
+    _seeder: SampleSeeder = dataclasses.field(default_factory=SampleSeeder, init=False)
 
     @property
     def rows(self) -> int:
@@ -41,15 +49,13 @@ class Source:
 
     def fetch(self, indices: Sequence[int], seeds: Sequence[Sequence[int]]) -> list[Any]:
         """The samples, each made after seeding the generators with its own row of `seeds`."""
-        samples = []
-        for index, row in zip(indices, seeds, strict=True):
-            for generator, seed in zip(GENERATORS, row, strict=True):
-                generator.seed(seed)
-            try:
-                samples.append(self.dataset[index])
-            except Exception:
-                raise failure(f"the dataset raised at index {index}") from None
-        return samples
+        return self._seeder.make(self._sample, indices, seeds)
+
+    def _sample(self, index: int) -> Any:
+        try:
+            return self.dataset[index]
+        except Exception:
+            raise failure(f"the dataset raised at index {index}") from None
 
     def join(self, samples: list[Any], indices: Sequence[int], purpose: Purpose, at: int) -> Any:
         try:
@@ -72,15 +78,15 @@ class TrainSource(Source):
 
     def __getitem__(self, start: int) -> Packed:
         positions = self.own_positions(start)
-        indices, seeds = zip(*self._plan(positions), strict=True)
+        indices: list[int] = []
+        seeds: list[list[int]] = []
+        for first in range(positions.start // _BLOCK * _BLOCK, positions.stop, _BLOCK):
+            block = _block(first, self.length, self.seed, self.shuffle)
+            part = slice(max(positions.start - first, 0), positions.stop - first)
+            indices += block[0][part].tolist()
+            seeds += block[1][part].tolist()
         samples = self.fetch(indices, seeds)
         return pack(self.join(samples, indices, Purpose.COLLATE, positions.start))
-
-    def _plan(self, positions: range) -> Iterator[tuple[int, list[int]]]:
-        for first in range(positions.start // _BLOCK * _BLOCK, positions.stop, _BLOCK):
-            indices, seeds = _block(first, self.length, self.seed, self.shuffle)
-            part = slice(max(positions.start - first, 0), positions.stop - first)
-            yield from zip(indices[part].tolist(), seeds[part].tolist(), strict=True)
 
 
 @dataclasses.dataclass

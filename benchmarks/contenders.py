@@ -1,0 +1,178 @@
+"""One trainer in one process: python contenders.py TRAINER WORKLOAD DEVICE.
+
+It trains for as many steps as each line of its input asks, and answers with the seconds taken.
+Everyone uses AdamW at a fixed rate, shuffles, and neither clips, logs, evaluates nor saves.
+"""
+
+import os
+import sys
+import tempfile
+import time
+
+import torch
+import torch.nn.functional as F
+import workloads
+from torch.utils.data import DataLoader
+
+ENDLESS = 10**8
+
+
+class Turns:
+    """Call it after each step. Between turns it waits, so that the others have the machine."""
+
+    def __init__(self, device):
+        self.device, self.left, self.began = device, 0, None
+        self.answers = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)  # what the trainers print is not an answer
+
+    def __call__(self):
+        self.left -= 1
+        if self.left > 0:
+            return
+        if self.device == "xla":
+            import torch_xla
+
+            torch_xla.sync(wait=True)
+            torch_xla.core.xla_model.wait_device_ops()
+        print(time.perf_counter() - (self.began or 0), file=self.answers)
+        line = sys.stdin.readline()
+        if not line:
+            os._exit(0)
+        self.left, self.began = int(line), time.perf_counter()
+
+
+def loader(data, batch):
+    return DataLoader(data, batch, shuffle=True, drop_last=True)
+
+
+def hand_written(model, data, batch, device, turn, backend=None):
+    batches = loader(data, batch)
+    if device == "xla":
+        import torch_xla
+        from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+        batches = MpDeviceLoader(batches, torch_xla.device())
+    model.to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), workloads.LR)
+    forward = torch.compile(model, backend=backend) if backend else model
+    while True:
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(forward(inputs), labels).backward()
+            optimizer.step()
+            turn()
+
+
+def openxla(*arguments):
+    hand_written(*arguments, backend="openxla")
+
+
+def tpuloop_plain(model, data, batch, device, turn, compiled=False):
+    import tpuloop
+
+    config = {
+        "run_dir": tempfile.mkdtemp(dir=os.environ.get("BENCH_SCRATCH")),
+        "device": device,
+        "model": {"_target_": lambda: model},
+        "data": {"train": {"_target_": lambda: data}, "batch_size": batch, "workers": 0},
+        "optimizer": {"_target_": "torch.optim.AdamW", "lr": workloads.LR},
+        "train": {"steps": ENDLESS, "compile": compiled},
+        "log": {"every_steps": ENDLESS},
+        "checkpoint": {"every_minutes": None},
+        "parallel": {"timeout_s": ENDLESS},
+    }
+
+    class Timed(tpuloop.Engine):
+        def _conclude(self, run):  # a public hook would add its seeding to what is measured
+            turn()
+            return super()._conclude(run)
+
+    Timed(config).fit()
+
+
+def tpuloop_compiled(*arguments):
+    tpuloop_plain(*arguments, compiled=True)
+
+
+def accelerate(model, data, batch, device, turn):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=device == "cpu")
+    assert accelerator.device.type == device, accelerator.device
+    optimizer = torch.optim.AdamW(model.parameters(), workloads.LR)
+    model, optimizer, batches = accelerator.prepare(model, optimizer, loader(data, batch))
+    while True:
+        for inputs, labels in batches:
+            optimizer.zero_grad()
+            accelerator.backward(F.cross_entropy(model(inputs), labels))
+            optimizer.step()
+            turn()
+
+
+def trainer(model, data, batch, device, turn):
+    import transformers
+
+    class WithLoss(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, inputs, labels):
+            return {"loss": F.cross_entropy(self.model(inputs), labels)}
+
+    class Timed(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            turn()
+
+    def collate(samples):
+        return dict(
+            zip(["inputs", "labels"], torch.utils.data.default_collate(samples), strict=True)
+        )
+
+    arguments = transformers.TrainingArguments(
+        tempfile.mkdtemp(dir=os.environ.get("BENCH_SCRATCH")),
+        per_device_train_batch_size=batch,
+        max_steps=ENDLESS,
+        learning_rate=workloads.LR,
+        lr_scheduler_type="constant",
+        optim="adamw_torch",
+        max_grad_norm=0,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        remove_unused_columns=False,
+        use_cpu=device == "cpu",
+    )
+    assert arguments.device.type == device, arguments.device
+    transformers.Trainer(WithLoss(), arguments, collate, data, callbacks=[Timed()]).train()
+
+
+def lightning(model, data, batch, device, turn):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def training_step(self, pair):
+            return F.cross_entropy(self.model(pair[0]), pair[1])
+
+        def on_train_batch_end(self, *_):
+            turn()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), workloads.LR)
+
+    lightning.Trainer(accelerator=device, max_steps=ENDLESS, barebones=True).fit(
+        Module(), loader(data, batch)
+    )
+
+
+if __name__ == "__main__":
+    name, workload, device = sys.argv[1:]
+    if device == "cpu":
+        os.environ["USE_TORCH_XLA"] = "0"
+    globals()[name](*workloads.build(workload), device, Turns(device))

@@ -1,0 +1,293 @@
+"""train.compile: step replay on XLA, and torch.compile elsewhere. These count, and never time."""
+
+import copy
+import os
+import random
+import signal
+
+import jobs
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_same, assert_same_run, cli, config, isolated, job, losses, rows
+from test_plain_loop import TwoPlayers
+
+import tpuloop
+from tpuloop.errors import Error
+
+
+def xla(**changes):
+    return config(**{"device": "xla", "engine": None, "train__compile": True, **changes})
+
+
+class Counted(jobs.Job):
+    """Two parameter groups, an EMA, and views of the weights that were taken before training."""
+
+    traces = 0
+
+    def build_optimizer(self, model):
+        groups = [
+            [p for p in model.parameters() if (p.dim() > 1) == wide] for wide in (True, False)
+        ]
+        groups = [{"params": groups[0], "weight_decay": 0.1}, {"params": groups[1], "lr": 0.01}]
+        return tpuloop.instantiate(self.config.optimizer, groups)
+
+    def setup(self):
+        self.ema = self.state.track("ema", copy.deepcopy(self.state.model).requires_grad_(False))
+        self.copied = self.state.track("copied", copy.deepcopy(self.ema))
+        self.early_view = self.state.model.state_dict()
+
+    def loss(self, batch):
+        self.traces += 1
+        self.log(seen=len(batch))
+        return super().loss(batch)
+
+    @torch.no_grad()
+    def after_step(self):
+        for mean, weight in zip(self.ema.parameters(), self.state.model.parameters(), strict=True):
+            mean.lerp_(weight, 0.1)
+        if self.state.step == 7:
+            self.copied.load_state_dict(self.state.model.state_dict())
+        super().after_step()
+
+
+def optimizer(name, **arguments):
+    return {"_target_": f"torch.optim.{name}", "lr": 0.02, **arguments}
+
+
+ONE_CYCLE = {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 0.05, "total_steps": 12}
+CASES = {  # changes, devices
+    "adamw-batchnorm": ({"model__norm": True, "scheduler": ONE_CYCLE}, 1),
+    "adam-tied-accumulated": (
+        {**jobs.TOKENS, "optimizer": optimizer("Adam", amsgrad=True), "train__accumulate": 4},
+        1,
+    ),
+    "sgd-bf16-workers": (
+        {
+            "optimizer": optimizer("SGD", momentum=0.9, nesterov=True),
+            "train__precision": "bf16",
+            "data__workers": 1,
+        },
+        1,
+    ),
+    "spmd": ({"model__norm": True, "optimizer": optimizer("SGD", momentum=0.9, dampening=0.1)}, 4),
+    "spmd-sharded-accumulated": ({"parallel__shard": True, "train__accumulate": 2}, 4),
+}
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("case", CASES)
+def test_replay_equals_tracing_and_resumes_exactly(case):
+    changes, devices = CASES[case]
+    values = xla(**changes, eval__every_steps=5)
+
+    def train():
+        Counted(values, "run_dir=traced", "train.compile=false").fit()
+        engine = Counted(values, "run_dir=straight")
+        model = engine.fit().model
+        for view in (model.state_dict(), engine.early_view):
+            assert_same({k: v.cpu() for k, v in view.items()}, tpuloop.load("straight")["model"])
+        if "shard" in case:
+            moments = engine.state.optimizer.state[model.head.weight]
+            tensors = model.head.weight, moments["exp_avg"]
+            assert all(map(engine._run.backend.is_sharded, tensors))
+        return engine.traces
+
+    env = {"CPU_NUM_DEVICES": devices}
+    accumulate = changes.get("train__accumulate", 1)
+    # Three steps of warm-up, and a check at the last. Alone, step 1 also makes optimizer state.
+    assert isolated(train, env=env) == (4 * accumulate if accumulate > 1 else 5)
+    error = 2e-3 if "bf16" in case else 2e-5
+    assert_same(tpuloop.load("straight"), tpuloop.load("traced"), rtol=error, atol=error)
+    for row, traced in zip(rows("straight"), rows("traced"), strict=True):
+        assert row == pytest.approx(traced, abs=error)
+
+    name = job(**{**values, "engine": "test_compile.Counted"}, checkpoint__every_steps=6)
+    assert cli("train", name, env={**env, "FAULT": "kill step 9"}).code == -signal.SIGKILL
+    assert "warning" not in cli("train", name, env=env).ok().err
+    assert_same_run("straight", "run")
+
+
+def widen(samples):
+    inputs, labels = torch.utils.data.default_collate(samples)
+    return inputs[:, None].expand(-1, random.choice([1, 2, 3]), -1), labels
+
+
+@pytest.mark.xla
+def test_each_batch_shape_gets_one_graph_and_state_is_not_held_twice():
+    class Shapes(tpuloop.Engine):
+        traces = 0
+
+        def loss(self, batch):
+            self.traces += 1
+            return super().loss((batch[0].mean(1), batch[1]))
+
+    def train():
+        import torch_xla
+        import torch_xla.debug.metrics as met
+
+        changes = {"data__collate": widen, "data__eval": None, "train__steps": 30}
+        engine = Shapes(xla(**changes, log__every_steps=100))
+        buffers = set()
+        for state in engine.steps():
+            if state.step > 2:
+                torch_xla.core.xla_model.wait_device_ops()
+                buffers.add(torch_xla._XLAC._unsafe_buffer_pointer(state.model.head.weight))
+            if state.step == 29:
+                counts = [(met.metric_data(n) or [0])[0] for n in ("CompileTime", "ExecuteTime")]
+        return engine.traces, counts, len(buffers)
+
+    traces, (compiles, executions), buffers = isolated(train)
+    assert traces == 1 + 3 * 3 + 1 and compiles == 1 + 3 and executions == 29
+    assert buffers == 1
+
+
+def tagged(samples):
+    inputs, labels = torch.utils.data.default_collate(samples)
+    return inputs, labels, random.random()
+
+
+def _bump(engine):
+    engine.box.value += 1
+    return 1
+
+
+def _keep(engine):
+    engine.kept = engine.state.model.head.weight * 2
+    return 1
+
+
+def _count(engine):
+    engine.calls += 1
+    return 1 + engine.calls / 10
+
+
+IMPURE = {
+    "it reads a value back": lambda engine: engine.state.model.head.bias.sum().item(),
+    "it draws random numbers on the host": lambda _: 1 + (np.random.rand() > 2),
+    "it reads state.step": lambda engine: 1 + (engine.state.step > 8),
+    "its Python numbers or its operations change": _count,
+    "it changes Python values in box": _bump,
+    "it keeps or changes a tensor of the shape [3, 9]": _keep,
+    "it cuts the graph": lambda engine: engine.sync() or 1,
+}
+
+
+class Impure(jobs.Job):
+    calls = 0
+
+    def setup(self):
+        self.box = self.state.track("box", jobs.Box(0))
+
+    def loss(self, batch):
+        return super().loss(batch[:2]) * IMPURE.get(self.config.params["why"], lambda _: 1)(self)
+
+
+@pytest.mark.xla
+def test_a_step_that_cannot_be_replayed_is_traced_with_one_line_saying_why():
+    others = {
+        "it uses RMSprop": {"optimizer": optimizer("RMSprop")},
+        "it has met more than 32 kinds of batch": {"data__collate": tagged, "train__steps": 36},
+    }
+
+    def train():
+        import contextlib
+        import io
+
+        for number, why in enumerate([*IMPURE, *others]):
+            values = xla(params={"why": why}, data__eval=None, **others.get(why, {}))
+            Impure(values, f"run_dir=traced-{number}", "train.compile=false").fit()
+            with contextlib.redirect_stderr(io.StringIO()) as err:
+                Impure(values, f"run_dir=asked-{number}").fit()
+            assert err.getvalue().count("\n") == 1 and why in err.getvalue(), (why, err.getvalue())
+            saved = [tpuloop.load(f"{run}-{number}") for run in ("traced", "asked")]
+            assert_same(*saved, rtol=1e-4, atol=1e-4)
+
+    isolated(train)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize(("steps", "doubt"), [(99, "5 to 35"), (20, "5 to 19")])
+def test_a_graph_that_has_gone_stale_stops_the_run_and_names_the_steps(steps, doubt):
+    class Drifts(jobs.Job):
+        scale = 2.0
+
+        def loss(self, batch):
+            return super().loss(batch) * self.scale
+
+        def after_step(self):
+            self.scale += self.state.step == 10
+
+    def train():
+        with pytest.raises(Error, match=f"Steps {doubt} are in doubt"):
+            Drifts(xla(train__steps=steps)).fit()
+
+    isolated(train)
+
+
+class Gradual(TwoPlayers):
+    """Unfreezes a layer, leaves training mode, and swaps a tracked tensor, all between steps."""
+
+    def build_model(self):
+        model = super().build_model()
+        model.blocks.requires_grad_(False)
+        return model
+
+    def setup(self):
+        super().setup()
+        self.target = self.state.track("target", jobs.Box(torch.zeros(1).to(self.device)))
+        self.traces = 0
+
+    def update(self, batches):
+        self.traces += 1
+        self.log(target=self.target.value.sum())
+        super().update(batches)
+
+    def after_step(self):
+        self.target.value = self.target.value + 1
+        if self.state.step == 8:
+            self.state.model.requires_grad_(True)
+        if self.state.step == 16:
+            self.state.model.eval()
+
+
+@pytest.mark.xla
+def test_a_custom_update_replays_and_follows_what_hooks_change():
+    def train():
+        Gradual(xla(train__steps=24), "run_dir=traced", "train.compile=false").fit()
+        engine = Gradual(xla(train__steps=24))
+        engine.fit()
+        return engine.traces
+
+    assert isolated(train) == 4 + 4 + 3 + 1
+    assert_same(tpuloop.load("run"), tpuloop.load("traced"), rtol=2e-5, atol=2e-5)
+    assert [row["train/target"] for row in rows(having="train/target")] == list(range(24))
+
+
+def test_on_the_cpu_it_means_torch_compile_with_a_cache_that_lasts():
+    class Compiled(jobs.Job):
+        def build_model(self):
+            model = jobs.Net(dropout=0.0)
+            model.head.register_forward_hook(
+                lambda _m, _i, out: out + torch.compiler.is_compiling()
+            )
+            return model
+
+        def loss(self, batch):
+            logits = self.state.model(batch[0])
+            return {"loss": F.cross_entropy(logits, batch[1]), "logit": logits.mean()}
+
+    def train():
+        values = config(engine=None, data__eval=None, train__compile_cache="cache")
+        Compiled(values, "run_dir=eager").fit()
+        Compiled(values, "run_dir=straight", "train.compile=true").fit()
+        os.environ["FAULT"] = "stop step 5"
+        for _ in range(2):
+            assert type(Compiled(values, "train.compile=true").fit().model) is jobs.Net
+
+    isolated(train)
+    assert_same_run("straight", "run")
+    assert losses() == pytest.approx(losses("eager"), abs=1e-4)
+    assert rows()[0]["train/logit"] == pytest.approx(rows("eager")[0]["train/logit"] + 1, abs=1e-5)
+    assert os.listdir("cache")

@@ -1,0 +1,192 @@
+"""Capture what XLA has traced as a graph that can run again on other inputs."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpuloop.backends import xla_private
+from tpuloop.checkpoint.slices import raw
+
+_SMALL = 2**16  # a constant with up to this many values is copied, and compared by value
+_SEED_TIMES, _SEED_PLUS = 214013, 2531011  # how XLA moves its seed on after each use
+_MOST_SEEDS, _MOST_DRAWS = 8, 10_000
+
+
+class Work(NamedTuple):
+    """Something to trace. It may change `state` in place, and `inputs` differ from call to call."""
+
+    key: Hashable  # equal keys promise equal graphs
+    trace: Callable[[list[Tensor]], tuple[list[Tensor], Any]]  # inputs to results, and notes
+    state: list[Tensor]
+    inputs: list[Tensor]  # those on the host are sent
+    seed: Callable[[int], int]  # the nth seed that `trace` gives the device
+
+
+class NotReplayable(Exception):
+    """What the work does that a graph cannot repeat."""
+
+
+class _Seed(NamedTuple):
+    """A graph input that follows from one of the work's seeds."""
+
+    number: int
+    times: int = 1
+    plus: int = 0
+
+    def value(self, work: Work) -> int:
+        return (self.times * work.seed(self.number) + self.plus + 2**63) % 2**64 - 2**63
+
+
+@dataclasses.dataclass
+class Graph:
+    """Two graphs are equal if replaying either would do the same."""
+
+    name: bytes
+    slots: list[int]  # where each input is in: state, inputs, seeds, constants
+    seeds: list[_Seed]
+    changed: list[int]  # the state that the first outputs replace
+    notes: Any
+    constant_values: list[object]
+    constants: list[Tensor] = dataclasses.field(compare=False)
+
+    def replay(self, work: Work, device: torch.device) -> list[Tensor]:
+        seeds = [torch.tensor(seed.value(work)) for seed in self.seeds]
+        given = work.state + on_device(work.inputs + seeds, device) + self.constants
+        outputs = xla_private.run_graph(self.name, [given[slot] for slot in self.slots])
+        xla_private.overwrite([work.state[number] for number in self.changed], outputs)
+        return outputs[len(self.changed) :]
+
+
+class Trace:
+    """One run of the work's Python. Nothing is computed until `run`, or until XLA's next cut."""
+
+    def __init__(self, work: Work, device: torch.device) -> None:
+        self._work, self._device = work, device
+        inputs = on_device(work.inputs, device)
+        self._buffers = xla_private.buffers(work.state + inputs)
+        self._ids = [xla_private.tensor_id(tensor) for tensor in work.state]
+        # A tied tensor is there twice, and its first place counts.
+        self._places: dict[int | None, int] = {
+            buffer: n for n, buffer in reversed([*enumerate(self._buffers)])
+        }
+        results, self.notes = work.trace(inputs)
+        self.results = [result + 0 for result in results]  # each needs an output of its own
+
+    def capture(self) -> Graph:
+        work, changed = self._work, self._changed()
+        self._outputs = [work.state[number] for number in changed] + self.results
+        self._aliases = _aliases_of(self._outputs)
+        found = xla_private.graph_inputs(self._outputs)
+        self._arguments = [value for _, value in found]
+
+        seeds = [n for n, (buffer, _) in enumerate(found) if buffer is None]
+        known = {n: self._places[b] for n, (b, _) in enumerate(found) if b in self._places}
+        constants = [n for n in range(len(found)) if n not in known and n not in seeds]
+        first = len(work.state) + len(work.inputs)
+        slots = known | {n: slot for slot, n in enumerate(seeds + constants, first)}
+        self._donated = [found[n][1] for n, slot in known.items() if slot in set(changed)]
+        return Graph(
+            xla_private.graph_hash(self._outputs, self._donated, compile_it=False),
+            [slots[n] for n in range(len(found))],
+            [
+                _seed_of(int(value), work)
+                for value in xla_private.fetch([found[n][1] for n in seeds])
+            ],
+            changed,
+            self.notes,
+            *_freeze([found[n] for n in constants], self._device),
+        )
+
+    def run(self) -> list[Tensor]:
+        """Compute the captured graph, with the executable that its replays will use."""
+        name = xla_private.graph_hash(self._outputs, self._donated, compile_it=True)
+        xla_private.overwrite(self._outputs, xla_private.run_graph(name, self._arguments))
+        xla_private.refresh(self._aliases)
+        return self.results
+
+    def _changed(self) -> list[int]:
+        state = self._work.state
+        pending = xla_private.are_pending(state)
+        changed = []
+        for number, tensor in enumerate(state):
+            moved = pending[number] or xla_private.tensor_id(tensor) != self._ids[number]
+            if moved and self._ids.index(self._ids[number]) == number:
+                changed.append(number)
+                if not pending[number]:  # a plain copy of another tensor would be no output
+                    detach_memory([tensor])
+        return changed
+
+
+@torch.no_grad()
+def detach_memory(tensors: list[Tensor]) -> None:
+    """Have the next cut compute these anew, which gives each a buffer of its own."""
+    for tensor in tensors:
+        tensor.copy_(torch.maximum(tensor, tensor))
+
+
+@contextlib.contextmanager
+def copies_kept_apart(state: Callable[[], list[Tensor]]) -> Iterator[None]:
+    """On XLA, `a.copy_(b)` leaves both in one buffer, which a replay would donate."""
+    before = set(map(xla_private.tensor_id, state()))
+    yield
+    moved = [tensor for tensor in state() if xla_private.tensor_id(tensor) not in before]
+    pending = xla_private.are_pending(moved)
+    detach_memory([tensor for tensor, waits in zip(moved, pending, strict=True) if not waits])
+
+
+def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    sent = iter(xla_private.upload(on_host, device) if on_host else [])
+    return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]
+
+
+def _aliases_of(outputs: list[Tensor]) -> list[Tensor]:
+    """Other names for the outputs, such as a kept state_dict(). Other pending work is refused."""
+    ids = set(map(xla_private.tensor_id, outputs))
+
+    def pending() -> list[Tensor]:
+        live = [o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.is_xla]
+        return [t for t, waits in zip(live, xla_private.are_pending(live), strict=True) if waits]
+
+    found = pending()
+    if any(xla_private.tensor_id(tensor) not in ids for tensor in found):
+        del found
+        gc.collect()
+        found = pending()
+    for tensor in found:
+        if xla_private.tensor_id(tensor) not in ids:
+            raise NotReplayable(
+                f"it keeps or changes a tensor of the shape {list(tensor.shape)} other than by "
+                "updating State in place"
+            )
+    return found
+
+
+def _freeze(
+    found: list[tuple[int | None, Tensor]], device: torch.device
+) -> tuple[list[object], list[Tensor]]:
+    """Python numbers, and tensors from outside State: what tells them apart, and what to replay."""
+    small = [t.numel() <= _SMALL and not xla_private.is_sharded(t) for _, t in found]
+    hosted = iter(xla_private.fetch([t for (_, t), s in zip(found, small, strict=True) if s]))
+    copies = [next(hosted) if s else tensor for (_, tensor), s in zip(found, small, strict=True)]
+    values: list[object] = [
+        bytes(raw(copy.contiguous())) if copy.is_cpu else buffer
+        for (buffer, _), copy in zip(found, copies, strict=True)
+    ]
+    return values, on_device(copies, device)
+
+
+def _seed_of(value: int, work: Work) -> _Seed:
+    """Recomputing activations goes back to a seed from the middle of the step."""
+    times, plus = 1, 0
+    for _ in range(_MOST_DRAWS):
+        for number in range(_MOST_SEEDS):
+            if (seed := _Seed(number, times, plus)).value(work) == value:
+                return seed
+        times, plus = times * _SEED_TIMES % 2**64, (plus * _SEED_TIMES + _SEED_PLUS) % 2**64
+    raise NotReplayable("it sets XLA's seed itself")
