@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Where there is a TPU, XLA needs libtpu too.
 XLA := $(shell $(PYTHON) -I tpuloop/backends/tpu.py)
 
-.PHONY: demo test test-current lint storm
+.PHONY: demo test test-current lint bench storm
 
 demo: .venv/installed
 	.venv/bin/python -m tpuloop.train configs/digits.yaml device=$$(.venv/bin/python -c \
@@ -20,6 +20,9 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+bench: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+
 storm: .venv/installed
 	.venv/bin/python tests/storm.py
 
@@ -30,5 +33,10 @@ storm: .venv/installed
 
 .venv-current/installed: setup.py
 	$(PYTHON) -m venv .venv-current
-	.venv-current/bin/python -m pip install --quiet torch==2.13.0 -e ".[test,examples]"
+	.venv-current/bin/python -m pip install --quiet torch==2.13.0 -e ".[test]"
+	touch $@
+
+.venv-bench/installed: setup.py
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet -e ".[xla]" accelerate transformers lightning
 	touch $@

@@ -117,7 +117,7 @@ def resume_times(folder):
         engine = heavy(path, 0)
         for state in engine.steps():
             for logged in range(10, step + 1, 10):
-                engine._run.saver.record(logged, {"train/loss": 1 / 3, "train/lr": 1 / 7})
+                engine._run.recorder.record(logged, {"train/loss": 1 / 3, "train/lr": 1 / 7})
             state.step, state.samples = step, step * 32
             engine.request_stop()
     return zip(
@@ -167,9 +167,10 @@ def measure():
 
     with scratch() as folder:
         large = apart(save_and_load, folder, 3000, 3)
-    for name in ("commit", "load"):
-        growth = statistics.median(large[name]) / statistics.median(times[name]) / 10
-        yield f"{name} time a byte at 3 GB", "at 300 MB", growth, "", None
+    for name, peer in (("commit", "fsync"), ("load", "torch_load")):
+        for each, label in ((name, name), (peer, f"torch's {name}")):
+            growth = statistics.median(large[each]) / statistics.median(times[each]) / 10
+            yield f"{label}, time a byte at 3 GB", "at 300 MB", growth, "", None
     for mb in (300, 3000):
         with scratch() as folder:
             for action in ("saving", "loading"):

@@ -173,6 +173,7 @@ def lightning(model, data, batch, device, turn):
 
 if __name__ == "__main__":
     name, workload, device = sys.argv[1:]
-    if device == "cpu":
-        os.environ["USE_TORCH_XLA"] = "0"
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    if device == "cpu":  # as on a machine without torch_xla
+        os.environ["USE_TORCH_XLA"], sys.modules["torch_xla"] = "0", None
     globals()[name](*workloads.build(workload), device, Turns(device))

@@ -28,6 +28,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
     TF_CPP_MIN_LOG_LEVEL="2",
+    HF_HUB_OFFLINE="1",
     PYTHONPATH=os.pathsep.join([str(ROOT), str(TESTS)]),
 )
 

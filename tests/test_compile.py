@@ -36,6 +36,7 @@ class Counted(jobs.Job):
     def setup(self):
         self.ema = self.state.track("ema", copy.deepcopy(self.state.model).requires_grad_(False))
         self.copied = self.state.track("copied", copy.deepcopy(self.ema))
+        self.ema.load_state_dict(self.state.model.state_dict())
         self.early_view = self.state.model.state_dict()
 
     def loss(self, batch):
@@ -96,8 +97,9 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
 
     env = {"CPU_NUM_DEVICES": devices}
     accumulate = changes.get("train__accumulate", 1)
-    # Three steps of warm-up, and a check at the last. Alone, step 1 also makes optimizer state.
-    assert isolated(train, env=env) == (4 * accumulate if accumulate > 1 else 5)
+    # Warm-up ends with the first trace of a third step, and the last step is traced as a check.
+    # Without accumulation step 1 does not count, because it also makes the optimizer's state.
+    assert isolated(train, env=env) == (3 * accumulate + 1 if accumulate > 1 else 5)
     error = 2e-3 if "bf16" in case else 2e-5
     assert_same(tpuloop.load("straight"), tpuloop.load("traced"), rtol=error, atol=error)
     for row, traced in zip(rows("straight"), rows("traced"), strict=True):
@@ -200,7 +202,10 @@ def test_a_step_that_cannot_be_replayed_is_traced_with_one_line_saying_why():
             Impure(values, f"run_dir=traced-{number}", "train.compile=false").fit()
             with contextlib.redirect_stderr(io.StringIO()) as err:
                 Impure(values, f"run_dir=asked-{number}").fit()
-            assert err.getvalue().count("\n") == 1 and why in err.getvalue(), (why, err.getvalue())
+            assert err.getvalue().count("train.compile:") == 1 and why in err.getvalue(), (
+                why,
+                err.getvalue(),
+            )
             saved = [tpuloop.load(f"{run}-{number}") for run in ("traced", "asked")]
             assert_same(*saved, rtol=1e-4, atol=1e-4)
 

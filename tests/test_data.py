@@ -9,7 +9,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from harness import assert_same_run, cli, config, fit, job, on, saved_steps
+from harness import assert_same_run, cli, config, fit, isolated, job, on, saved_steps
 
 import tpuloop
 
@@ -128,3 +128,43 @@ def test_a_generator_that_a_dataset_seldom_uses_is_still_seeded_by_sample():
     expected = jobs.seen(0)
     fit("train.steps=5", **changes)
     assert torch.equal(torch.cat([jobs.seen(step) for step in range(5)]), expected)
+
+
+def test_pad_collate_pads_each_field_to_the_first_length_that_fits():
+    samples = [{"input_ids": [5] * n, "labels": torch.ones(n).long(), "id": n} for n in (0, 2, 5)]
+    collate = tpuloop.PadCollate([8, 4])
+    batch = collate(samples[:2])
+    assert batch["input_ids"].tolist() == [[0] * 4, [5, 5, 0, 0]] and batch["id"].tolist() == [0, 2]
+    assert batch["labels"].tolist() == [[-100] * 4, [1, 1, -100, -100]]
+    assert (
+        collate(samples)["labels"].shape
+        == collate.longest_only()(samples[:2] * 2)["labels"][:3].shape
+        == (3, 8)
+    )
+    frames, label = tpuloop.PadCollate([4], {0: -1.0})([(torch.ones(3, 2), 7)])
+    assert frames[0, :, 0].tolist() == [1, 1, 1, -1] and label.tolist() == [7]
+    with pytest.raises(ValueError, match="the length 5"):
+        tpuloop.PadCollate([4])(samples)
+
+
+def ragged():
+    return [{"ids": [i % 11] * (1 + i // 5), "labels": [i % 7] * (1 + i // 5)} for i in range(40)]
+
+
+@pytest.mark.xla
+def test_padded_lengths_bound_the_compiles_under_spmd():
+    def compiles():
+        import torch_xla.debug.metrics as met
+
+        pad = {
+            "_target_": "tpuloop.PadCollate",
+            "lengths": [4, 8],
+            "values": {"ids": 0, "labels": -100},
+        }
+        data = {"train": {"_target_": ragged}, "batch_size": 4, "shuffle": False, "collate": pad}
+        fit(
+            device="xla", model=jobs.TOKENS["model"], data=data, scheduler=None, train={"steps": 20}
+        )
+        return met.metric_data("CompileTime")[0]
+
+    assert isolated(compiles, env={"CPU_NUM_DEVICES": 4}) <= 5  # 8 lengths, unpadded

@@ -1,17 +1,24 @@
 """What ships, run as a user would run it."""
 
+import csv
 import fcntl
+import gzip
 import os
 import pty
 import re
+import runpy
 import shutil
+import signal
 import struct
 import sys
 import termios
 from pathlib import Path
 
 import pytest
-from harness import ROOT, fit, isolated, python, rows
+from harness import ROOT, Child, assert_same, assert_same_run, cli, fit, isolated, python, rows
+from sklearn.metrics import roc_auc_score
+
+import tpuloop
 
 
 def copied(example):
@@ -62,3 +69,111 @@ def test_a_real_kernel_runs_the_notebook():
     for text in ("SPMD over 4 devices", "Resumed at step 50", "CPU, 2 processes", "State(step=150"):
         assert text in out
     assert out.split()[-1] == "True"
+
+
+def script(name, *arguments, env=None):
+    """Run a script as __main__, without a fresh interpreter's slow start."""
+
+    def run():
+        sys.argv = [name, *arguments]
+        sys.path.insert(0, ".")
+        runpy.run_path(name, run_name="__main__")
+
+    return Child(run, env)
+
+
+def killed_after(name, *arguments, checkpoint):
+    child = script(name, *arguments)
+    child.wait_for(lambda: any(Path().glob(f"{checkpoint}/checkpoints/*/manifest.json")))
+    child.kill()
+    assert child.wait().code == -signal.SIGKILL
+
+
+@pytest.mark.parametrize(
+    ("example", "metric", "least", "most"),
+    [
+        ("ema.py", "eval/ema_accuracy", 0.88, 1),
+        ("gan.py", "eval/distance_from_ring", 0, 0.15),
+        ("distill.py", "eval/agreement", 0.9, 1),
+    ],
+)
+def test_an_example_learns_and_resumes_exactly(example, metric, least, most):
+    settings = "device=cpu", "checkpoint.every_steps=20"
+    script(copied(example), *settings, "run_dir=straight").wait().ok()
+    killed_after(example, *settings, "run_dir=run", checkpoint="run")
+    assert "Resumed at step" in script(example, *settings, "run_dir=run").wait().ok().out
+    assert_same_run("straight", "run")
+    assert least <= rows(having=metric)[-1][metric] <= most
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("example", ["ema.py", "gan.py", "distill.py"])
+def test_an_example_runs_sharded_and_replayed_on_xla(example):
+    settings = "device=xla", "train.steps=6", "train.compile=true", "parallel.shard=true"
+    result = script(copied(example), *settings, env={"CPU_NUM_DEVICES": 2}).wait().ok()
+    assert "Finished at step 6" in result.out and "warning" not in result.err
+
+
+def test_a_loop_of_ones_own_resumes_exactly():
+    script(copied("own_loop.py"), "straight").wait().ok()
+    killed_after("own_loop.py", "run", checkpoint="run")
+    assert "Starting at step 0" not in script("own_loop.py", "run").wait().ok().out
+    assert_same(tpuloop.load("run"), tpuloop.load("straight"))
+
+
+@pytest.mark.xla
+def test_k_folds_train_one_on_each_chip_and_write_their_predictions():
+    settings = "params.folds=2", "train.steps=40"
+    env = {"CPU_NUM_DEVICES": 2}
+    script(copied("kfold.py"), "device=xla", *settings, env=env).wait().ok()
+    predictions = [Path(f"runs/kfold/fold-{fold}/predictions.csv").read_text() for fold in (0, 1)]
+    table = [row for text in predictions for row in csv.DictReader(text.splitlines())]
+    assert sorted(int(row["id"]) for row in table) == list(range(569))
+    columns = ([float(row[name]) for row in table] for name in ("label", "score"))
+    assert roc_auc_score(*columns) > 0.97
+    assert "device: xla:1" in Path("runs/kfold/fold-1/config.yaml").read_text()
+
+    one = "device=cpu", "params.fold=0"
+    script("kfold.py", *one, "run_dir=straight").wait().ok()
+    killed_after("kfold.py", *one, "run_dir=run", checkpoint="run")
+    script("kfold.py", *one, "run_dir=run").wait().ok()
+    assert Path("run/predictions.csv").read_text() == Path("straight/predictions.csv").read_text()
+
+
+def test_the_resnet_config_trains_on_image_files():
+    pytest.importorskip("torchvision")
+    from PIL import Image
+
+    for split in ("train", "val"):
+        for colour in ("red", "blue"):
+            Path("data", split, colour).mkdir(parents=True)
+            for size in range(40, 45):
+                Image.new("RGB", (size, 50), colour).save(f"data/{split}/{colour}/{size}.jpg")
+    small = [
+        f"data.{key}.size=32"
+        for key in ("train.transform.transforms.0", "eval.transform.transforms.1")
+    ]
+    settings = "model.num_classes=2", "data.batch_size=4", "data.workers=1", "train.precision=fp32"
+    command = (
+        "train",
+        ROOT / "configs/resnet.yaml",
+        "device=cpu",
+        "train.epochs=2",
+        *small,
+        *settings,
+    )
+    cli(*command, "run_dir=run").ok()
+    assert [(row["step"], row["eval/examples"]) for row in rows(having="eval/loss")] == [
+        (3, 10),
+        (5, 10),
+    ]
+    assert tpuloop.load("run")["model"]["fc.weight"].shape == (2, 512)
+
+
+def test_the_fashion_mnist_config_reads_its_file_format():
+    for split in ("train", "t10k"):
+        Path(f"{split}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16 + 3 * 784)))
+        Path(f"{split}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + b"\1\2\3"))
+    roots = "data.train.root=.", "data.eval.root=.", "device=cpu", "eval.batch_size=2"
+    cli("train", ROOT / "configs/fashion_mnist.yaml", "run_dir=run", *roots).ok()
+    assert rows()[-1]["eval/examples"] == 3

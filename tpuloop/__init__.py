@@ -8,32 +8,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpuloop.checkpoint.loading import load
+    from tpuloop.data.padding import PadCollate
     from tpuloop.engine import Engine
     from tpuloop.errors import CheckpointError, ConfigError
+    from tpuloop.recomputing import recompute
     from tpuloop.schedule import WarmupDecay
+    from tpuloop.standalone import Batches, Checkpoints
     from tpuloop.state import State
     from tpuloop.targets import instantiate
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batches",
     "CheckpointError",
+    "Checkpoints",
     "ConfigError",
     "Engine",
+    "PadCollate",
     "State",
     "WarmupDecay",
     "instantiate",
     "load",
+    "recompute",
 ]
 
 _HOMES = {
+    "Batches": "standalone",
     "CheckpointError": "errors",
+    "Checkpoints": "standalone",
     "ConfigError": "errors",
     "Engine": "engine",
+    "PadCollate": "data.padding",
     "State": "state",
     "WarmupDecay": "schedule",
     "instantiate": "targets",
     "load": "checkpoint.loading",
+    "recompute": "recomputing",
 }
 
 

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset
 
-from tpuloop import capture, plan, schedule, targets
+from tpuloop import capture, changes, feeding, initializing, plan, schedule, targets
 from tpuloop.checkpoint.manifest import About
+from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.config import Config
+from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose
+from tpuloop.data.streams import is_stream
 from tpuloop.errors import ConfigError
+from tpuloop.frozen import Frozen
 from tpuloop.gradients import Gradients, parameters_of
 from tpuloop.run import Run
 
@@ -21,16 +24,20 @@ if TYPE_CHECKING:
     from tpuloop.engine import Engine
 
 
-def build(engine: Engine, run: Run, position: About) -> None:
-    """`position` is where the run will start, on which its length in steps can depend."""
+def build(engine: Engine, run: Run, saved: Checkpoint | None) -> None:
+    """`saved` is the checkpoint that will be restored, unless it proves damaged."""
+    position = saved.manifest if saved else About(step=0)
     state, config = run.state, run.config
     state._building = True
     run.gradients = Gradients(run.backend, config.train, one_loss=not engine._overrides("update"))
     _build_data(engine, run)
+    if run.length is None:
+        feeding.track_stream(run, saved.manifest if saved else None)
     run.total_steps = plan.total_steps(config, run.length, position.step, position.samples)
 
     run.seed(Purpose.BUILD_MODEL)
     state.model = _expect("model", engine.build_model(), nn.Module)
+    _fill_model(run, saved)
     engine.place(state.model).train()
     run.seed(Purpose.BUILD_OPTIMIZER)
     state.optimizer = _expect("optimizer", engine.build_optimizer(state.model), Optimizer)
@@ -43,8 +50,11 @@ def build(engine: Engine, run: Run, position: About) -> None:
 
     run.seed(Purpose.SETUP)
     engine.setup()
-    run.backend.cut()
+    run.find_tensors()
+    run.cut_after_user_code()
     state._building = False
+    if run.frozen:
+        run.frozen.note_versions(state.model)
     objects = state._objects()
     run.built = {name: capture.arguments(obj) for name, obj in objects.items()} | run.built
     optimizers = {name: obj for name, obj in objects.items() if isinstance(obj, Optimizer)}
@@ -53,6 +63,16 @@ def build(engine: Engine, run: Run, position: About) -> None:
     own = [objects[name] for name in state._per_rank]
     shared = [module for module in run.modules() if not any(module is obj for obj in own)]
     run.gradients.manage(shared, list(optimizers.values()))
+
+
+def _fill_model(run: Run, saved: Checkpoint | None) -> None:
+    """A checkpoint without its frozen weights needs them from where they first came."""
+    config, model = run.config, run.state.model
+    partial = saved is not None and bool(changes.about(saved, "model").get("frozen"))
+    if config.init_from and (saved is None or partial):
+        initializing.initialize(model, config, run.console.say)
+    if partial or not config.checkpoint.frozen:
+        run.frozen = Frozen(model)
 
 
 def required(node: dict[str, Any] | None, key: str, *args: Any) -> Any:
@@ -84,7 +104,7 @@ def _build_data(engine: Engine, run: Run) -> None:
     config = run.config
     run.seed(Purpose.BUILD_TRAIN_DATA)
     run.train_data = check_dataset("data.train", engine.build_dataset("train"))
-    run.length = run.state._epoch_size = len(run.train_data)
+    run.length = run.state._epoch_size = None if is_stream(run.train_data) else len(run.train_data)
     run.seed(Purpose.BUILD_EVAL_DATA)
     run.eval_data = engine.build_dataset("eval")
     if run.eval_data is not None:
@@ -97,14 +117,16 @@ def _build_data(engine: Engine, run: Run) -> None:
     run.seed(Purpose.BUILD_COLLATE)
     collate = targets.build(config.data.collate, "data.collate")
     run.collate = None if collate is None else targets.locate(collate, "data.collate")
+    if isinstance(run.collate, PadCollate) and run.backend.replicas < run.ranks.size:
+        run.collate = run.collate.longest_only()
+        run.console.say(f"A pod's hosts need one shape, so all pad to {run.collate.lengths[0]}.")
 
 
 def check_dataset(key: str, dataset: Any) -> Any:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not indexable:
-        raise ConfigError(
-            f"{key} should be a dataset with __len__ and __getitem__, not {type(dataset).__name__}"
-        )
+    if is_stream(dataset):
+        return dataset
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError(f"{key} should be a dataset or a stream, not {type(dataset).__name__}")
     if len(dataset) == 0:
         raise ConfigError(f"{key} is empty: {type(dataset).__name__} has no samples")
     return dataset
@@ -151,7 +173,7 @@ def _check_scheduler(scheduler: Any, run: Run) -> None:
 
 def check_schedule_length(run: Run) -> None:
     end = schedule.horizon(run.state.scheduler)
-    if end and end[1] < run.total_steps:
+    if end and end[1] < (run.known_steps or 0):
         problem = (
             f"the scheduler's {end[0]} ends at step {end[1]}, but the run has {run.total_steps}"
         )

@@ -1,7 +1,6 @@
 """Describe the objects in a State to the checkpoint code, which knows only plain values."""
 
 import copy
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,31 +8,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop.checkpoint.snapshot import Item
+from tpuloop.checkpoint.snapshot import Item, state_of
 from tpuloop.gradients import parameters_of
 from tpuloop.run import Run
 
 
 def items(run: Run) -> dict[str, Item]:
-    state = run.state
-    objects = state._objects()
-    return {
-        name: Item(
-            (saved := state_of(obj)),
-            _host_test(obj, saved, run),
-            per_rank=name in state._per_rank,
-            about=about(name, obj, run),
-        )
-        for name, obj in objects.items()
-    }
-
-
-def state_of(obj: Any) -> Any:
-    if isinstance(obj, nn.Module) and _takes_keep_vars(obj.state_dict):
-        return obj.state_dict(keep_vars=True)  # the tensors themselves, so that ties show
-    if isinstance(obj, LRScheduler):
-        return _without_functions(obj.state_dict())
-    return obj.state_dict()
+    found = {}
+    for name, obj in run.state._objects().items():
+        saved, facts = state_of(obj), about(name, obj, run)
+        if name == "model" and run.frozen and not run.config.checkpoint.frozen:
+            facts["frozen"] = run.frozen.left_out(saved)
+            for key in facts["frozen"]:
+                del saved[key]
+        found[name] = Item(saved, _host_test(obj, saved, run), name in run.state._per_rank, facts)
+    return found
 
 
 def about(name: str, obj: Any, run: Run) -> dict[str, Any]:
@@ -88,16 +77,3 @@ def _host_test(obj: Any, saved: Any, run: Run) -> Callable[[Tensor], bool]:
         if key in ("step", "mu_product") or parameters[index].dim()
     }
     return lambda tensor: id(tensor) in counters
-
-
-def _takes_keep_vars(method: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(method).parameters
-    return "keep_vars" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
-def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
-    """A scheduler's constructor sets its functions again."""
-    kept = {key: value for key, value in state.items() if not callable(value)}
-    if "_schedulers" in kept:
-        kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
-    return kept

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tpuloop import capture, schedule
 from tpuloop.checkpoint.manifest import jsonable
 from tpuloop.checkpoint.reading import Checkpoint
+from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config import keys, settings
 from tpuloop.errors import ConfigError, some
 from tpuloop.run import Run
@@ -20,6 +21,8 @@ from tpuloop.saving import environment
 _NO_NEWS = (
     "run_dir",
     "init_from",
+    "init_skip",
+    "init_prefix",
     "resume_from",
     "device",
     "parallel.processes",
@@ -72,7 +75,7 @@ def refusal(checkpoint: Checkpoint, problem: str) -> ConfigError:
 
 def changed_arguments(run: Run, checkpoint: Checkpoint, name: str) -> Iterator[tuple[int, str]]:
     """The groups and keys at which an optimizer is now built differently."""
-    before = _about(checkpoint, name).get("built") or []
+    before = about(checkpoint, name).get("built") or []
     for number, (old, new) in enumerate(zip(before, run.built[name], strict=False)):
         for key in new:
             if key in old and key != "initial_lr" and not _equal(old[key], new[key]):
@@ -93,18 +96,28 @@ def _problems(run: Run, checkpoint: Checkpoint, changes: list[Change]) -> Iterat
         if entry is None:
             continue
         if entry.per_rank != (name in run.state._per_rank):
-            yield f"{name} was tracked with per_rank={entry.per_rank}"
-        before, now = _about(checkpoint, name).get("type"), capture.type_name(obj)
+            then, today = ("one for all ranks", "one for each rank")[:: -1 if entry.per_rank else 1]
+            yield f"the state of {name} was {then} and is now {today}, so it cannot follow"
+        before, now = about(checkpoint, name).get("type"), capture.type_name(obj)
         if isinstance(obj, Optimizer | LRScheduler) and before != now:
             yield str(Change(f"the type of {name}", before, now))
         if isinstance(obj, nn.Module):
+            yield from _frozen_problems(name, run, checkpoint)
             yield from _shape_problems(name, obj, checkpoint.outline(entry.trees[0]), checkpoint)
         if schedule.is_torch_scheduler(obj):
             yield from _schedule_problems(name, obj, run, checkpoint, changes)
 
 
+def _frozen_problems(name: str, run: Run, checkpoint: Checkpoint) -> Iterator[str]:
+    now = run.frozen.checksums if run.frozen else {}
+    before = about(checkpoint, name).get("frozen", {})
+    if other := [key for key, checksum in before.items() if now.get(key) != checksum]:
+        yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
+
+
 def _shape_problems(name: str, module: nn.Module, saved: Any, of: Checkpoint) -> Iterator[str]:
-    current = capture.state_of(module)
+    frozen = about(of, name).get("frozen", {})
+    current = {key: value for key, value in state_of(module).items() if key not in frozen}
     if missing := [key for key in current if key not in saved]:
         yield f"{name} now has {some(missing)}, which the checkpoint lacks"
     if extra := [key for key in saved if key not in current]:
@@ -133,7 +146,7 @@ def _schedule_problems(
             yield f"{change}, {why}"
 
     written = [c for c in changes if c.key.startswith(f"{name}.") and "_target_" not in c.key]
-    before, now = _about(checkpoint, name).get("built"), run.built[name]
+    before, now = about(checkpoint, name).get("built"), run.built[name]
     built = [
         change
         for change in differences(name, before, now, common=True)
@@ -142,7 +155,7 @@ def _schedule_problems(
     if built:
         yield f"{(written or built)[0]}, {why}"
 
-    end, total = schedule.horizon(scheduler), run.total_steps
+    end, total = schedule.horizon(scheduler), run.known_steps or 0
     if end and total > end[1] and total > (checkpoint.manifest.total_steps or 0):
         key = "train.steps" if run.config.train.steps else "train.epochs"
         yield f"{key} now reaches step {total}, past the {end[0]} of {name} at step {end[1]}, {why}"
@@ -152,7 +165,7 @@ def _argument_changes(run: Run, checkpoint: Checkpoint) -> Iterator[Change]:
     """These show even when a subclass, and not the config, builds the optimizer."""
     for name, obj in run.state._objects().items():
         if isinstance(obj, Optimizer) and name in checkpoint.manifest.entries:
-            before = _about(checkpoint, name).get("built") or []
+            before = about(checkpoint, name).get("built") or []
             firsts = {key: n for n, key in reversed([*changed_arguments(run, checkpoint, name)])}
             for key, group in firsts.items():
                 yield Change(f"{name}.{key}", before[group][key], run.built[name][group][key])
@@ -196,7 +209,7 @@ def _equal(first: Any, second: Any) -> bool:
     return bool(first == second or (first != first and second != second))
 
 
-def _about(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+def about(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     return checkpoint.value(checkpoint.manifest.entries[name].about) or {}
 
 

@@ -32,6 +32,22 @@ def _device(name: str) -> str:
     return name
 
 
+def _trackers(nodes: list[Any]) -> list[Any]:
+    for node in nodes:
+        if isinstance(node, str) and node != "tensorboard":
+            hint = did_you_mean(node, ["tensorboard"])
+            raise ValueError(
+                f"takes tensorboard, and trackers with a `_target_`, not {node}.{hint}"
+            )
+    return nodes
+
+
+def _step_range(steps: list[int]) -> list[int]:
+    if len(steps) != 2 or steps[0] > steps[1]:
+        raise ValueError(f"should be [first_step, last_step], not {steps}")
+    return steps
+
+
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -110,10 +126,13 @@ class Checkpoint(Interval):
     every_minutes: Positive | None = 10.0
     keep_last: Count | None = 3
     keep_every_steps: Count | None = None
+    frozen: bool = True
 
 
 class Log(Section):
     every_steps: Count = 10
+    to: Annotated[list[Any], AfterValidator(_trackers)] = []
+    profile: Annotated[list[Count], AfterValidator(_step_range)] | None = None
 
 
 class Parallel(Section):
@@ -127,6 +146,9 @@ class Config(Section):
     seed: Annotated[Natural, Field(lt=2**64)] = 0
     device: Annotated[str, AfterValidator(_device)] = "auto"
     engine: str | None = None
+    init_from: Location | None = None
+    init_skip: list[str] = []
+    init_prefix: str | None = None
     resume_from: Location | None = None
     model: Target | None = None
     data: Data
@@ -138,6 +160,14 @@ class Config(Section):
     log: Log = Log()
     parallel: Parallel = Parallel()
     params: Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)] = {}
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Config":
+        if self.init_from and self.resume_from and self.checkpoint.frozen:
+            raise ValueError("set init_from or resume_from, not both")
+        if (self.init_skip or self.init_prefix) and not self.init_from:
+            raise ValueError("init_skip and init_prefix need init_from")
+        return self
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], *overrides: str) -> Config:
@@ -206,7 +236,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "missing":
         return f"{key} is required"
     if problem["type"] == "value_error":
-        return f"{key} {problem['ctx']['error']}"
+        return f"{key} {problem['ctx']['error']}".lstrip()
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key} should be a mapping, not {problem['input']!r}"
     should = problem["msg"].removeprefix("Input").removeprefix("String")

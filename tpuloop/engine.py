@@ -15,8 +15,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import backends, building, evaluation, saving, startup, supervised, targets, updating
+from tpuloop import (
+    backends,
+    building,
+    evaluation,
+    feeding,
+    saving,
+    startup,
+    supervised,
+    targets,
+    updating,
+)
 from tpuloop.config import Config, load_config
+from tpuloop.data.batches import Packed
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import ConfigError, Error
 from tpuloop.gradients import Loss, scalar
@@ -55,42 +66,48 @@ class Engine:
     # The loop
 
     def _loop(self, hand_over: bool) -> Generator[State]:
-        with startup.training(self) as run, contextlib.closing(run.training_batches()) as data:
-            config, state = self.config, self.state
-            update, first = updating.choose(self, run), state.step + 1
+        with startup.training(self) as run, contextlib.closing(feeding.training(run)) as data:
+            update, state, first = updating.choose(self, run), self.state, self.state.step + 1
             going = state.step == 0 or self._conclude(run)  # a resume may owe an eval
             while going:
-                batches = next(data)
-                run.begin_step()
-                update(batches)
-                if state.scheduler is not None and not watches_metric(state.scheduler):
-                    state.scheduler.step()
-                state.step += 1
-                state.samples += config.data.batch_size
-
-                if self._overrides("after_step"):
-                    run.seed(Purpose.AFTER_STEP, state.step)
-                    with update.user_code():
-                        self.after_step()
-                elif update.leaves_work:
-                    run.backend.cut()
-                run.end_step()
+                if (batches := next(data)) is None:  # a stream's last epoch is over
+                    run.progress.finished = "length"
+                    self._conclude(run)
+                    return
+                with run.observer.step(batches):
+                    self._step(run, update, batches)
                 if state.step == first:
                     saving.check_can_save(run)
-
-                if state.step % config.log.every_steps == 0 or state.step == run.total_steps:
+                if state.step % self.config.log.every_steps == 0 or state.step == run.total_steps:
                     run.log_step()
-                run.progress.eval_pending = run.eval_data is not None and run.is_due(config.eval)
+                run.progress.eval_pending = run.eval_data is not None and run.is_due(
+                    self.config.eval
+                )
                 going = self._conclude(run)
-
                 if hand_over:
                     run.hand_over()
-                    with update.user_code():
-                        yield state
+                    yield state
+                    run.cut_after_user_code()
                     going &= self._conclude(run)  # for what the caller has requested
 
+    def _step(self, run: Run, update: updating.Update, batches: list[Packed]) -> None:
+        """The first half of a step: update, scheduler, after_step."""
+        scheduler = self.state.scheduler
+        run.begin_step(batches)
+        update(batches)
+        if scheduler is not None and not watches_metric(scheduler):
+            scheduler.step()
+        run.count_step()
+        if self._overrides("after_step"):
+            run.seed(Purpose.AFTER_STEP, self.state.step)
+            self.after_step()
+            run.cut_after_user_code()
+        elif update.leaves_work:
+            run.backend.cut()
+        run.end_step()
+
     def _conclude(self, run: Run) -> bool:
-        """The rest of a step: eval, decisions, save. Returns whether another follows."""
+        """The second half: eval, decisions, save. Returns whether another follows."""
         progress, saver = run.progress, run.saver
         if progress.eval_pending:
             evaluation.evaluate(run, self._score, self.summarize)
@@ -199,12 +216,13 @@ class Engine:
     def place(self, module: Module) -> Module:
         """Move another module as the model is moved: tied, sharded, and equal on all ranks."""
         self._started.backend.place(module)
+        self._started.backend.cut()
         self._started.placed.append(module)
         return module
 
     def sync(self) -> None:
         """Cut XLA's graph here, so that reading a value does not compute it twice."""
-        self._started.backend.cut()
+        self._started.cut_after_user_code()
 
     def log(self, **values: Any) -> None:
         """Add scalars to this step's row of metrics.jsonl, if it has one. Nothing is read yet."""
@@ -237,11 +255,15 @@ class Engine:
 
     @property
     def total_steps(self) -> int:
+        if self._started.known_steps is None:
+            raise ConfigError("total_steps is not known for a stream: set train.steps")
         return self._started.total_steps
 
     @property
     def steps_per_epoch(self) -> int:
         """Rounded up: batches run across the ends of epochs."""
+        if self._started.length is None:
+            raise ConfigError("steps_per_epoch is not known for a stream")
         return math.ceil(self._started.length / self.config.data.batch_size)
 
     # Internals

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tpuloop import plan
-from tpuloop.data.loading import load
+from tpuloop import feeding, plan
 from tpuloop.data.seeding import Purpose
-from tpuloop.data.sources import EvalSource
 from tpuloop.errors import Error
 from tpuloop.report.console import in_words
 from tpuloop.run import Run
+from tpuloop.runtime import phases
 from tpuloop.schedule import watches_metric
 
 Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
@@ -24,7 +23,10 @@ Score = Callable[[Any], Mapping[str, Any]]
 def evaluate(run: Run, score: Score, summarize: Callable[[Values], Mapping[str, Any]]) -> None:
     """Run the periodic eval if one is pending, or else the closing one. A signal abandons it."""
     state, progress = run.state, run.progress
+    run.watchdog.phase(phases.EVAL)
+    run.count_compiles("training")
     values = collect(run, run.eval_data, score, run.requests.interrupted)
+    run.count_compiles("eval")
     if values is None:
         return
     run.seed(Purpose.SUMMARIZE)
@@ -48,31 +50,25 @@ def collect(
     run: Run, dataset: Any, score: Score, interrupted: Callable[[], bool] = lambda: False
 ) -> Values | None:
     """`score`'s values for a whole dataset: on the CPU, unpadded, in order, and on every rank."""
-    backend, ranks, length = run.backend, run.ranks, len(dataset)
-    source = EvalSource(dataset, run.eval_batch_size, run.config.seed, run.collate)
-    source.rank, source.ranks = ranks.rank, ranks.size
-    starts = range(0, length, source.size)
+    backend, rows = run.backend, run.eval_batch_size // run.ranks.size
     run.announce_compile("the eval")
-
     pieces: list[Values] = []
-    batches = load(source, starts, run.workers, backend)
+    batches = feeding.scoring(run, dataset)
     with contextlib.closing(batches), _eval_mode(run.modules()), torch.no_grad():
-        for start, packed in zip(starts, batches, strict=True):
-            batch, real = packed.unpack()
-            run.watchdog.phase("in an eval")
+        for number, (batch, real, count, padded) in enumerate(batches):
+            run.watchdog.phase(phases.EVAL)
             if interrupted():
                 return None
-            run.padding = real, start + source.size > length
-            run.seed(Purpose.EVAL_BATCH, start, backend.replica)
+            run.padding = real, padded
+            run.seed(Purpose.EVAL_BATCH, number, backend.replica)
             backend.begin_micro_batch()
             with run.gradients.autocast():
-                values = _checked(score(batch), len(real), source.rows)
+                values = _checked(score(batch), len(real), rows)
             backend.cut()
-            pieces.append(_on_host(values, run))
+            pieces.append({name: value[:count] for name, value in _on_host(values, run).items()})
 
-    by_batch = zip(*ranks.gather(pieces), strict=True)
-    ordered = [piece for batch in by_batch for piece in batch]
-    return {name: _joined(name, ordered)[:length] for name in ordered[0]}
+    ordered = [piece for batch in zip(*run.ranks.gather(pieces), strict=True) for piece in batch]
+    return {name: _joined(name, ordered) for name in ordered[0]}
 
 
 def means(values: Values) -> dict[str, float]:
@@ -136,6 +132,6 @@ def _joined(name: str, pieces: list[Values]) -> Any:
     if any(piece.keys() != pieces[0].keys() for piece in pieces):
         raise Error("metrics() must return the same names for every batch")
     parts = [piece[name] for piece in pieces]
-    if all(isinstance(part, Tensor) and part.shape == parts[0].shape for part in parts):
+    if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
         return torch.cat(parts)
     return [row for part in parts for row in part]

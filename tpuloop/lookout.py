@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from tpuloop import capture
 from tpuloop.checkpoint.encoding import encode
+from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.run import Run
 from tpuloop.state import State
 
@@ -62,7 +63,7 @@ class Lookout:
 
         return {
             name: encode(
-                capture.arguments(obj) if isinstance(obj, Optimizer) else capture.state_of(obj),
+                capture.arguments(obj) if isinstance(obj, Optimizer) else state_of(obj),
                 name,
                 content,
             )

@@ -7,21 +7,23 @@ from tpuloop.checkpoint.manifest import Best, Progress
 from tpuloop.config import Config, Eval, Interval
 from tpuloop.errors import ConfigError, did_you_mean
 
+ENDLESS = 2**53  # the length of a run that a stream's last epoch will end
+
 
 def total_steps(config: Config, length: int | None, step: int, samples: int) -> int:
     """The step at which the run ends. Steps so far may have had another batch size."""
     if config.train.steps is not None:
         return config.train.steps
-    assert length is not None
+    if length is None:
+        return ENDLESS
     wanted = Fraction(str(config.train.epochs)) * length
     return step + max(0, math.ceil((wanted - samples) / config.data.batch_size))
 
 
-def is_due(every: Interval, step: int, samples: int, batch_size: int, length: int | None) -> bool:
-    """Whether the step that brought the run to `step` and `samples` ends an interval."""
-    if every.every_epochs and length:
-        span = every.every_epochs * length
-        return samples // span > (samples - batch_size) // span
+def is_due(every: Interval, step: int, epoch_before: int, epoch: int) -> bool:
+    """Whether the step that has just been taken ends an interval."""
+    if every.every_epochs:
+        return epoch // every.every_epochs > epoch_before // every.every_epochs
     return every.every_steps is not None and step % every.every_steps == 0
 
 

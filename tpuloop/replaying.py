@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop import optimizer_math
-from tpuloop.backends import graphs
 from tpuloop.backends.graphs import Work
 from tpuloop.backends.replay import Replay
 from tpuloop.data.batches import Packed, pack
@@ -42,21 +39,8 @@ class ReplayedUpdate:
     def __init__(self, engine: Engine, run: Run, on_refusal: Callable[[str], None]) -> None:
         self._engine, self._run, self._gradients = engine, run, run.gradients
         self._replay = Replay(run.backend.device, on_refusal)
-        self._modules = list(dict.fromkeys(m for top in run.modules() for m in top.modules()))
-        self._tables = [t for m in self._modules for t in (m._parameters, m._buffers) if t]
-        known = nn.Module | Optimizer | LRScheduler
-        self._holders = [obj for obj in run.state._tracked.values() if not isinstance(obj, known)]
         self._lookout = Lookout(run, self._replay.objections)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
-        own = set(map(id, [*run.state.model.parameters(), *run.state.model.buffers()]))
-        graphs.detach_memory([tensor for tensor in self._state([])[0] if id(tensor) not in own])
-        run.backend.cut()
-
-    @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        with graphs.copies_kept_apart(lambda: self._state([])[0]):
-            yield
-        self._run.backend.cut()
 
     def __call__(self, batches: list[Packed]) -> None:
         if len(batches) == 1:
@@ -160,18 +144,13 @@ class ReplayedUpdate:
         self._replay.one_off |= len(Plan(optimizer).tensors) > len(plan.tensors)  # it made state
 
     def _state(self, plans: list[Plan]) -> tuple[list[Tensor], Hashable]:
-        """Every tensor that the step may use or change, and the switches that change the step.
-
-        They are looked up at each step, because a hook may have replaced or unfrozen one.
-        """
-        tensors = [t for table in self._tables for t in table.values() if t is not None]
-        modes = *[t.requires_grad for t in tensors], *[m.training for m in self._modules]
+        """Every tensor that the step may use or change, and the switches that change the step."""
+        tensors = [tensor for tensor in self._run.tensors() if tensor.is_xla]
+        modes = [t.requires_grad for t in tensors] + [m.training for m in self._run.submodules]
         tensors += self._sums.values()
         for plan in plans:
             tensors += plan.tensors
-        for holder in self._holders:
-            tensors += [tensor for tensor in pack(holder.state_dict()).tensors if tensor.is_xla]
-        return tensors, (modes, len(tensors))
+        return tensors, (bytes(modes), len(tensors))
 
 
 def _describe(batch: Packed) -> Hashable:

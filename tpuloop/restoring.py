@@ -12,6 +12,7 @@ from tpuloop import capture, changes
 from tpuloop.checkpoint.manifest import Damaged
 from tpuloop.checkpoint.reading import Checkpoint, Ref
 from tpuloop.checkpoint.slices import Box
+from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.errors import ConfigError, some
 from tpuloop.gradients import parameters_of
 from tpuloop.run import Run
@@ -69,6 +70,8 @@ class Restore:
             obj, saved = self._objects[name], self._decode(name)
             if isinstance(obj, Optimizer):
                 self._load_optimizer(name, obj, saved)
+            elif changes.about(self._checkpoint, name).get("frozen"):
+                obj.load_state_dict(saved, strict=False)
             else:
                 obj.load_state_dict(saved)
             del saved
@@ -85,7 +88,7 @@ class Restore:
                 raise ConfigError(
                     f"cannot resume from {self._checkpoint.url}: {name} was saved for each of "
                     f"{len(entry.trees)} ranks, and there are now {ranks.size}. Use as many as "
-                    "before, or track it under a new name to start it afresh."
+                    "before: per-rank state and per-rank streams cannot follow a new layout."
                 )
             trees[name] = entry.trees[ranks.rank % len(entry.trees)]
         return trees
@@ -99,8 +102,10 @@ class Restore:
                     on_device = counts_on_device or not self._tensors[ref.key].host
                     yield ref.key, self._like(parameter) if on_device else _HOST
             return
-        for ref, fresh in _pairs(saved, capture.state_of(obj)):
-            if isinstance(obj, nn.Module) and fresh is not None:
+        for ref, fresh in _pairs(saved, state_of(obj)):
+            if obj is self._run.stream:
+                yield ref.key, _HOST
+            elif isinstance(obj, nn.Module) and fresh is not None:
                 place = self._like(fresh)  # load_state_dict copies it to the device itself
                 yield ref.key, place if place.like is not None else _HOST
             else:
@@ -139,7 +144,7 @@ class Restore:
 
     def _match(self, name: str, optimizer: Optimizer, saved: Any) -> list[tuple[Tensor, Any, Any]]:
         """Each parameter, its group and its saved state. They go by name: the order may change."""
-        facts = self._checkpoint.value(self._checkpoint.manifest.entries[name].about)
+        facts = changes.about(self._checkpoint, name)
         before, now = facts["names"], capture.about(name, optimizer, self._run)["names"]
         if None in before or None in now:
             before, now = range(len(before)), range(len(now))
@@ -174,7 +179,7 @@ class Restore:
         optimizer.load_state_dict({**saved, "state": state | shared, "param_groups": groups})
 
         # torch has moved and cast the state to suit each parameter, which a fresh run does not do.
-        facts = self._checkpoint.value(self._checkpoint.manifest.entries[name].about)
+        facts = changes.about(self._checkpoint, name)
         if sorted(facts["dtypes"]) == sorted(str(p.dtype) for p, _, _ in matched):
             for parameter, _, values in matched:
                 if values:

@@ -9,6 +9,7 @@ from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.errors import ConfigError
 from tpuloop.restoring import Restore
 from tpuloop.run import Run
+from tpuloop.runtime import phases
 
 
 @dataclasses.dataclass
@@ -58,7 +59,7 @@ def find_origin(run: Run, folder: RunFolder) -> Origin | None:
 
 def restore(run: Run, origin: Origin, training: bool) -> tuple[Checkpoint, list[str]]:
     """Load the newest checkpoint that is whole. Also returns what to tell the user about it."""
-    run.watchdog.phase("reading a checkpoint", bounded=False)
+    run.watchdog.phase(phases.RESTORING, bounded=False)
     while True:
         checkpoint = origin.newest(run)
         set_length(run, checkpoint.manifest)
@@ -88,12 +89,13 @@ def restore(run: Run, origin: Origin, training: bool) -> tuple[Checkpoint, list[
 def set_length(run: Run, position: About) -> None:
     run.total_steps = plan.total_steps(run.config, run.length, position.step, position.samples)
     for obj in run.state._objects().values():
-        schedule.follow_length(obj, run.total_steps)
+        schedule.follow_length(obj, run.known_steps)
 
 
 def _take_position(run: Run, saved: About, own: bool) -> None:
     state = run.state
-    state.step, state.samples = saved.step, saved.samples
+    state.step, state.samples, state._epoch = saved.step, saved.samples, saved.epoch
+    run.epoch_before, run.earlier_seconds = state.epoch, saved.seconds
     run.progress = plan.carry_over(
         saved.progress,
         run.config.eval,

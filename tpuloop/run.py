@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop import plan
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Progress
 from tpuloop.config import Config, Interval
-from tpuloop.data.batches import Packed, map_leaves
-from tpuloop.data.loading import load
+from tpuloop.data.batches import Packed, map_leaves, pack
 from tpuloop.data.seeding import Purpose, device_seed, seed_host
-from tpuloop.data.sources import TrainSource
+from tpuloop.data.streams import Position
 from tpuloop.errors import Error
+from tpuloop.frozen import Frozen
 from tpuloop.gradients import Gradients, combine
+from tpuloop.recording import Recorder
 from tpuloop.report.console import Console
+from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks
 from tpuloop.runtime.requests import Decision, Requests
 from tpuloop.runtime.watchdog import Watchdog
 from tpuloop.state import State
 
 if TYPE_CHECKING:
+    from tpuloop.observing import Observer
     from tpuloop.saving import Saver
 
 
@@ -37,8 +41,10 @@ class Run:
     train_data: Any
     eval_data: Any
     collate: Callable[[list[Any]], Any] | None
-    length: int
+    length: int | None  # None for a stream
     total_steps: int
+    recorder: Recorder | None  # on rank 0
+    observer: Observer
     saver: Saver
 
     def __init__(self, config: Config, backend: Backend, ranks: Ranks, watchdog: Watchdog) -> None:
@@ -46,6 +52,12 @@ class Run:
         self.state = State()
         self.progress = Progress()
         self.console = Console(speaks=ranks.rank == 0)
+        self.stream: Position | None = None
+        self.frozen: Frozen | None = None
+        self.epoch_before = self.next_epoch = 0
+        self.batches: list[Packed] = []  # of the latest step
+        self.earlier_seconds: dict[str, float] = {}
+        self._compiled_s = backend.compile_seconds()
         self.placed: list[nn.Module] = []
         self.built: dict[str, Any] = {}  # optimizers' and schedulers' arguments, before training
         self.logged: dict[str, Any] | None = None  # by hooks, while a step is open
@@ -59,18 +71,54 @@ class Run:
         self.patience_s = min(300.0, config.parallel.timeout_s / 2)  # with a bucket that is down
         self._deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
         self._scalars: dict[str, Any] = {}
+        self._tables: list[dict[str, Any]] = []
+        self._holders: list[Any] = []
+
+    @property
+    def known_steps(self) -> int | None:
+        """The run's length, unless only the end of a stream will tell."""
+        return None if self.total_steps == plan.ENDLESS else self.total_steps
 
     def modules(self) -> list[nn.Module]:
         """The model, and the other modules that were placed or tracked."""
         tracked = [obj for obj in self.state._objects().values() if isinstance(obj, nn.Module)]
         return list(dict.fromkeys([*tracked, *self.placed]))
 
+    def tensors(self) -> list[Tensor]:
+        """Those of the modules and of tracked objects, as they are now: hooks may replace them."""
+        tensors = [t for table in self._tables for t in table.values() if t is not None]
+        for holder in self._holders:
+            tensors += pack(holder.state_dict()).tensors
+        return tensors
+
+    def find_tensors(self) -> None:
+        self.submodules = list(dict.fromkeys(m for top in self.modules() for m in top.modules()))
+        self._tables = [t for m in self.submodules for t in (m._parameters, m._buffers) if t]
+        known = nn.Module | Optimizer | LRScheduler | Position
+        self._holders = [obj for obj in self.state._tracked.values() if not isinstance(obj, known)]
+
+    def cut_after_user_code(self) -> None:
+        self.backend.cut_after_user_code(self.tensors)
+
     def seed(self, purpose: Purpose, *counters: int) -> None:
         self.backend.seed(seed_host(self.config.seed, purpose, *counters))
 
     def is_due(self, every: Interval) -> bool:
-        state, size = self.state, self.config.data.batch_size
-        return plan.is_due(every, state.step, state.samples, size, self.length)
+        return plan.is_due(every, self.state.step, self.epoch_before, self.state.epoch)
+
+    def count_compiles(self, account: str) -> None:
+        """Move the time of recent compiles out of the account in which they happened."""
+        before, self._compiled_s = self._compiled_s, self.backend.compile_seconds()
+        self.watchdog.seconds[account] -= self._compiled_s - before
+        self.watchdog.seconds["compiling"] += self._compiled_s - before
+
+    def seconds(self) -> dict[str, float]:
+        """Where the time has gone, over all launches that reached a checkpoint."""
+        self.count_compiles("training")
+        earlier, now = self.earlier_seconds, self.watchdog.seconds
+        return {
+            name: earlier.get(name, 0) + max(0, now.get(name, 0)) for name in {**earlier, **now}
+        }
 
     def announce_compile(self, what: str) -> None:
         if self.backend.compiles:
@@ -78,26 +126,11 @@ class Run:
                 f"XLA is compiling {what}, which can take minutes for a large model."
             )
 
-    def training_batches(self) -> Generator[list[Packed]]:
-        """The micro-batches of each step that is left."""
-        config, state = self.config, self.state
-        accumulate, size = config.train.accumulate, config.data.batch_size
-        source = TrainSource(self.train_data, size // accumulate, config.seed, self.collate)
-        source.rank, source.ranks = self.ranks.rank, self.ranks.size
-        source.shuffle = config.data.shuffle
-        end = state.samples + (self.total_steps - state.step) * size
-        batches = load(source, range(state.samples, end, source.size), self.workers, self.backend)
-        self.announce_compile("the first steps")
-        self.console.begin(state.step, self.total_steps, size)
-        with contextlib.closing(batches):
-            while True:
-                self.watchdog.phase("waiting for data")
-                yield [next(batches) for _ in range(accumulate)]
-
-    def begin_step(self) -> None:
-        self.watchdog.phase("in a step")
+    def begin_step(self, batches: list[Packed]) -> None:
+        self.batches = batches
+        self.watchdog.phase(phases.STEP)
         self.gradients.begin_step()
-        self.logged, self._step = {}, self.state.step
+        self.logged, self._step, self.epoch_before = {}, self.state.step, self.state.epoch
         rate = self.state.optimizer.param_groups[0].get("lr", math.nan)
         self._scalars = {"lr": rate.clone() if isinstance(rate, Tensor) else rate}
 
@@ -109,6 +142,11 @@ class Run:
         counters = self._step, taken, self.backend.replica
         return device_seed(self.config.seed, Purpose.MICRO_BATCH, *counters)
 
+    def count_step(self) -> None:
+        self.state.step += 1
+        self.state.samples += self.config.data.batch_size
+        self.state._epoch = self.next_epoch
+
     def end_step(self) -> None:
         self._scalars |= self.logged or {}
         self.logged = None
@@ -116,7 +154,7 @@ class Run:
 
     def hand_over(self) -> None:
         """The body of a `for` over steps() comes next."""
-        self.watchdog.phase("in the caller's loop over steps()", bounded=False)
+        self.watchdog.phase(phases.CALLER, bounded=False)
         self.seed(Purpose.BETWEEN_STEPS, self.state.step)
 
     def step_values(self) -> dict[str, float]:
@@ -144,11 +182,12 @@ class Run:
         self.console.show_step(self.state.step, values)
 
     def record(self, values: Mapping[str, float]) -> None:
-        self.saver.record(self.state.step, values)
+        if self.recorder:
+            self.recorder.record(self.state.step, values)
 
     def decide(self) -> Decision:
         """Agree on requests and clocks with the other ranks, and see whether the run is over."""
-        self.watchdog.phase("waiting for the other ranks")
+        self.watchdog.phase(phases.AGREEING)
         self.saver.check()
         now = time.monotonic()
         self.requests.save |= self.saver.is_overdue(now)

@@ -13,23 +13,19 @@ from tpuloop import capture
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.folder import Name
 from tpuloop.checkpoint.launch import Launch, is_our_file
-from tpuloop.checkpoint.manifest import METRICS, About, Progress
+from tpuloop.checkpoint.manifest import About, Progress
 from tpuloop.checkpoint.retention import Retention
-from tpuloop.checkpoint.storage import Disk
 from tpuloop.checkpoint.writing import Writer
 from tpuloop.config import settings
 from tpuloop.errors import ConfigError
-from tpuloop.report.metrics import encode_row
 from tpuloop.run import Run
+from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks
 
 
 class Saver:
-    def __init__(
-        self, run: Run, launch: Launch, extras: Mapping[str, bytes], history: bytes
-    ) -> None:
+    def __init__(self, run: Run, launch: Launch, extras: Mapping[str, bytes]) -> None:
         self._run, self._storage = run, launch.folder.storage
-        self._history = bytearray(history)
         config = run.config.checkpoint
         self._interval_s = 60 * (config.every_minutes or math.inf)
         self._next_time = time.monotonic() + self._interval_s
@@ -45,14 +41,6 @@ class Saver:
 
     def note_resumed(self, url: str, step: int, progress: Progress) -> None:
         self.latest, self._saved = url, (step, progress)
-
-    def record(self, step: int, values: Mapping[str, float]) -> None:
-        """Add a row to metrics.jsonl. A bucket cannot append, and gets the rows at each commit."""
-        if self._run.ranks.rank == 0:
-            row = encode_row(step, values)
-            self._history += row
-            if isinstance(self._storage, Disk):
-                self._storage.append(METRICS, row)
 
     def is_overdue(self, now: float) -> bool:
         return now > self._next_time
@@ -71,35 +59,37 @@ class Saver:
         """Copy the state to host memory, and leave the rest to the writer."""
         run, state = self._run, self._run.state
         self.wait()
-        run.watchdog.phase("copying a checkpoint to the host")
+        run.watchdog.phase(phases.COPYING)
         run.step_values()  # refuses a step whose loss is not finite, logged or not
         run.backend.cut()
         self._saved = state.step, run.progress.model_copy(deep=True)
         about = About(
             step=state.step,
             samples=state.samples,
+            epoch=state.epoch,
             total_steps=run.total_steps,
             dataset_length=run.length,
             layout=run.backend.layout,
             environment=environment(),
+            seconds=run.seconds(),
             config=settings(run.config),
             progress=self._saved[1],
         )
         taken = snapshot.take(capture.items(run), run.backend, run.ranks.rank)
-        self._writer.start(taken, about, bytes(self._history))
+        self._writer.start(taken, about, run.recorder.history if run.recorder else b"")
         self._next_time = time.monotonic() + self._interval_s
 
     def check(self) -> None:
         self._writer.check()
 
     def wait(self) -> None:
-        self._run.watchdog.phase("waiting for a checkpoint to be written")
+        self._run.watchdog.phase(phases.WRITING)
         self._writer.wait()
 
-    def _committed(self, name: Name, history: bytes) -> None:
+    def _committed(self, name: Name) -> None:
         self.latest = self._storage.url(name.folder)
-        if not self._storage.local:
-            self._storage.replace(METRICS, history)
+        if self._run.recorder:
+            self._run.recorder.flush()
 
 
 def check_can_save(run: Run) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
 
+from tpuloop.errors import ConfigError
+
 
 class WarmupDecay(LRScheduler):
     """A linear warm-up, then a cosine or linear decay to `final_factor` times the base rate.
@@ -60,11 +62,16 @@ class WarmupDecay(LRScheduler):
                 group["lr"] = rate
 
 
-def follow_length(scheduler: Any, total_steps: int) -> None:
+def follow_length(scheduler: Any, total_steps: int | None) -> None:
     """Tell every WarmupDecay in `scheduler` how many steps it has."""
     for start, part in _parts(scheduler):
         if isinstance(part, WarmupDecay):
-            part._run_steps = total_steps - start
+            if total_steps is None and part.total_steps is None:
+                raise ConfigError(
+                    "WarmupDecay needs the run's length, which train.epochs does not give for a "
+                    "stream. Set train.steps, or scheduler.total_steps."
+                )
+            part._run_steps = total_steps and total_steps - start
             part._nested = part is not scheduler
 
 

@@ -14,13 +14,16 @@ from tpuloop import backends, building, config_file, plan, resuming, saving
 from tpuloop.changes import differences
 from tpuloop.checkpoint.folder import RunFolder
 from tpuloop.checkpoint.launch import CONFIG, Launch, Lock, check_is_ours
-from tpuloop.checkpoint.manifest import METRICS, About, jsonable
+from tpuloop.checkpoint.manifest import About, jsonable
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.config import Config, settings
 from tpuloop.errors import ConfigError, Error, Interrupted
+from tpuloop.observing import Observer
 from tpuloop.process import interactive
+from tpuloop.recording import Recorder
 from tpuloop.report import summary
 from tpuloop.run import Run
+from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks, launched
 from tpuloop.runtime.requests import Requests
 from tpuloop.runtime.signals import Signals
@@ -96,10 +99,10 @@ def _connected(engine: Engine, config: Config) -> Iterator[Run]:
 
 
 def _build(engine: Engine, run: Run, origin: resuming.Origin | None) -> None:
-    position = origin.newest(run).manifest if origin else About(step=0)
-    run.watchdog.phase("building the job", bounded=False)
-    building.build(engine, run, position)
-    resuming.set_length(run, position)
+    saved = origin.newest(run) if origin else None
+    run.watchdog.phase(phases.BUILDING, bounded=False)
+    building.build(engine, run, saved)
+    resuming.set_length(run, saved.manifest if saved else About(step=0))
     _check_equal(run.ranks, "the length of data.train", run.length)
     _check_equal(run.ranks, "what is tracked", sorted(run.state._objects()))
 
@@ -117,6 +120,8 @@ def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
     checkpoint, news = resuming.restore(run, origin, training=True) if origin else (None, [])
     building.check_schedule_length(run)
     extras = saving.collect_extras(engine.save_extras) if leads else {}
+    run.recorder = Recorder(run.config.log) if leads else None
+    run.count_compiles("starting")
 
     launch = _claim(run, folder, lock)
     # Until that claim, an earlier launch was free to save. Now it is not, so look once more.
@@ -128,13 +133,13 @@ def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
     ):
         origin = again
         checkpoint, news = resuming.restore(run, origin, training=True)
-    history = checkpoint.metrics() if checkpoint and leads else b""
-    if leads:
+    if run.recorder:
         if origin is not None and origin.own:
             launch.set_aside({name: why for name, why in origin.damaged.items() if name})
         folder.storage.replace(CONFIG, config_file.dump(settings(run.config)).encode())
-        folder.storage.replace(METRICS, history)
-    run.saver = saving.Saver(run, launch, extras, history)
+        run.recorder.start(launch, run.state.step, checkpoint.metrics() if checkpoint else b"")
+    run.saver = saving.Saver(run, launch, extras)
+    run.observer = Observer(run, folder.storage)
     if checkpoint is not None and origin is not None and origin.own:
         run.saver.note_resumed(checkpoint.url, run.state.step, checkpoint.manifest.progress)
     _introduce(run, checkpoint, news)
@@ -186,11 +191,17 @@ def _settled(run: Run) -> Iterator[None]:
         raise
     finally:
         run.console.end()
+        run.observer.close()
+        if run.recorder:
+            run.recorder.close()
     run.saver.wait()
+    run.watchdog.phase(phases.AGREEING)
     run.requests.interrupted()  # one may have come during that wait
     run.console.say(
         summary.ending(run.state.step, run.progress, run.requests.signal, run.saver.latest)
     )
+    restarts = run.recorder.restarts if run.recorder else []
+    run.console.say(summary.time_spent(run.seconds(), run.state.step, restarts))
 
 
 def _introduce(run: Run, checkpoint: Checkpoint | None, news: list[str]) -> None:
@@ -202,7 +213,7 @@ def _introduce(run: Run, checkpoint: Checkpoint | None, news: list[str]) -> None
             config.train.accumulate,
             run.backend.chips,
             run.length,
-            run.total_steps,
+            run.known_steps,
         )
     )
     if config.parallel.shard and not run.backend.shards:

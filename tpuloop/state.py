@@ -22,6 +22,7 @@ class State:
         self.metrics: dict[str, float] = {}  # of the last eval, as in metrics.jsonl
         self.scheduler: Any = None
         self._epoch_size: int | None = None
+        self._epoch = 0  # of a stream, which has no size
         self._tracked: dict[str, Any] = {}
         self._per_rank: set[str] = set()
         self._building = False
@@ -29,7 +30,7 @@ class State:
     @property
     def epoch(self) -> int:
         """Whole epochs trained."""
-        return self.samples // self._epoch_size if self._epoch_size else 0
+        return self.samples // self._epoch_size if self._epoch_size else self._epoch
 
     def track(self, name: str, obj: T, per_rank: bool = False) -> T:
         """Save and restore `obj`, through its `state_dict` and `load_state_dict`. Returns `obj`.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from tpuloop.data.batches import Packed
@@ -19,9 +17,6 @@ class Update(Protocol):
 
     def __call__(self, batches: list[Packed]) -> None: ...
 
-    def user_code(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around code that runs between updates, and cuts the graph after it."""
-
 
 class PlainUpdate:
     leaves_work = True
@@ -35,11 +30,6 @@ class PlainUpdate:
         with run.gradients.autocast():
             self._engine.update(taken)
         run.gradients.end_step()
-
-    @contextlib.contextmanager
-    def user_code(self) -> Iterator[None]:
-        yield
-        self._run.backend.cut()
 
 
 def choose(engine: Engine, run: Run) -> Update:

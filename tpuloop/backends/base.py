@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Optional
+from typing import Any, Optional
 
 import torch
 import torch.distributed as dist
@@ -26,6 +28,7 @@ class Backend:
     pin_memory = False
     compiles = False  # whether a first step is slow because it is compiled
     shards = False
+    counters: Any = None  # XLA's, for diagnostics
 
     def __init__(self, group: Group) -> None:
         self.group = group
@@ -38,6 +41,17 @@ class Backend:
     def keep_compiled_in(self, folder: Path) -> None:
         """Share what is compiled with later launches."""
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
+    def compile_seconds(self) -> float:
+        """The time that this process has spent compiling."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return dynamo.calculate_time_spent().get("total_wall_time", 0.0) if dynamo else 0.0
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / "trace.json"))
 
     # Place and feed
 
@@ -63,6 +77,10 @@ class Backend:
 
     def cut(self) -> None:
         """End a stretch of work. XLA runs what it has traced; eager devices have nothing left."""
+
+    def cut_after_user_code(self, state: Callable[[], list[Tensor]]) -> None:
+        """`cut`, after code that may have done anything to the `state`'s tensors."""
+        self.cut()
 
     def begin_micro_batch(self) -> None:
         """Get the weights ready for a forward pass."""
@@ -111,7 +129,7 @@ class Backend:
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
         """Host copies of what this process holds of each tensor, good until the next snapshot."""
-        return [[HostSlice((0,) * copy.dim(), copy)] for copy in self._copier.copy(tensors)]
+        return [[HostSlice.whole(copy)] for copy in self._copier.copy(tensors)]
 
     def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
         """The parts of a stored tensor that this process needs. `like` is a sharded tensor."""

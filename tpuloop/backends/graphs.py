@@ -1,9 +1,8 @@
 """Capture what XLA has traced as a graph that can run again on other inputs."""
 
-import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -111,32 +110,11 @@ class Trace:
 
     def _changed(self) -> list[int]:
         state = self._work.state
+        with torch.no_grad():
+            for tensor in xla_private.plain_copies(state):  # as they are, they would be no outputs
+                tensor.copy_(torch.maximum(tensor, tensor))
         pending = xla_private.are_pending(state)
-        changed = []
-        for number, tensor in enumerate(state):
-            moved = pending[number] or xla_private.tensor_id(tensor) != self._ids[number]
-            if moved and self._ids.index(self._ids[number]) == number:
-                changed.append(number)
-                if not pending[number]:  # a plain copy of another tensor would be no output
-                    detach_memory([tensor])
-        return changed
-
-
-@torch.no_grad()
-def detach_memory(tensors: list[Tensor]) -> None:
-    """Have the next cut compute these anew, which gives each a buffer of its own."""
-    for tensor in tensors:
-        tensor.copy_(torch.maximum(tensor, tensor))
-
-
-@contextlib.contextmanager
-def copies_kept_apart(state: Callable[[], list[Tensor]]) -> Iterator[None]:
-    """On XLA, `a.copy_(b)` leaves both in one buffer, which a replay would donate."""
-    before = set(map(xla_private.tensor_id, state()))
-    yield
-    moved = [tensor for tensor in state() if xla_private.tensor_id(tensor) not in before]
-    pending = xla_private.are_pending(moved)
-    detach_memory([tensor for tensor, waits in zip(moved, pending, strict=True) if not waits])
+        return [n for n, id_ in enumerate(self._ids) if pending[n] and self._ids.index(id_) == n]
 
 
 def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
-from torch import Tensor
+from torch import Tensor, nn
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-from tpuloop.backends import xla_private
+from tpuloop.backends import xla_counters, xla_private
 from tpuloop.backends.base import Backend, Group
 from tpuloop.checkpoint.slices import HostSlice
 from tpuloop.process import warn
@@ -22,6 +24,7 @@ from tpuloop.process import warn
 
 class Xla(Backend):
     compiles = True
+    counters = xla_counters
 
     def __init__(self, device: torch.device, group: Group) -> None:
         super().__init__(group)
@@ -39,6 +42,25 @@ class Xla(Backend):
         elif os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(folder):
             warn("train.compile_cache has no effect: this process has already compiled for XLA")
 
+    def compile_seconds(self) -> float:
+        return xla_counters.read().compile_s
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        xp.start_trace(str(folder))
+        try:
+            yield
+            xm.wait_device_ops()
+        finally:
+            xp.stop_trace()
+
+    def place(self, module: nn.Module) -> None:
+        for inner in module.modules():
+            if getattr(inner, "use_kernels", False) is True:  # its train() would raise on XLA
+                warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
+                inner.use_kernels = False  # type: ignore[assignment]
+        super().place(module)
+
     def send(self, tensors: list[Tensor], rows: int) -> list[Tensor]:
         return list(xm.send_cpu_data_to_device(tensors, self.device, self._input_sharding(rows)))
 
@@ -47,6 +69,7 @@ class Xla(Backend):
             batches,
             self.device,
             input_sharding=self._input_sharding(rows),
+            batches_per_execution=2**62,  # the loop cuts the graph itself
             loader_prefetch_size=4,
             device_prefetch_size=2,  # it waits for this many batches before it sends the first
         )
@@ -64,6 +87,13 @@ class Xla(Backend):
     def cut(self) -> None:
         torch_xla.sync()
 
+    def cut_after_user_code(self, state: Callable[[], list[Tensor]]) -> None:
+        # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
+        copies = xla_private.plain_copies([tensor for tensor in state() if tensor.is_xla])
+        clones = [tensor.detach().clone() for tensor in copies]
+        self.cut()
+        xla_private.overwrite(copies, clones)
+
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fetched = iter(xla_private.fetch([t for t in tensors if t.device.type == "xla"]))
         return [
@@ -72,7 +102,7 @@ class Xla(Backend):
         ]
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
-        return [[HostSlice((0,) * copy.dim(), copy.contiguous())] for copy in self.read(tensors)]
+        return [[HostSlice.whole(copy.contiguous())] for copy in self.read(tensors)]
 
 
 class XlaReplicas(Xla):

@@ -8,7 +8,6 @@ _HOST_READ = "aten::_local_scalar_dense"  # .item()
 
 
 class Counts(NamedTuple):
-    compiles: int
     compile_s: float
     reads: int
     cuts: int
@@ -18,12 +17,14 @@ class Counts(NamedTuple):
         return [name for name, count in self.on_host.items() if count > before.on_host.get(name, 0)]
 
 
+def compiles() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
 def read() -> Counts:
     names = metrics.counter_names()
     on_host = {name: metrics.counter_value(name) for name in names if name.startswith("aten::")}
-    compiles, nanoseconds, *_ = metrics.metric_data("CompileTime") or (0, 0)
+    _, nanoseconds, *_ = metrics.metric_data("CompileTime") or (0, 0)
     transfers, *_ = metrics.metric_data("TransferFromDeviceTime") or (0,)
     reads = transfers + on_host.pop(_HOST_READ, 0)
-    return Counts(
-        compiles, nanoseconds / 1e9, reads, metrics.counter_value("MarkStep") or 0, on_host
-    )
+    return Counts(nanoseconds / 1e9, reads, metrics.counter_value("MarkStep") or 0, on_host)

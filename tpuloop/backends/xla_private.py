@@ -66,6 +66,17 @@ def fetch(tensors: list[Tensor]) -> list[Tensor]:
     return [copy.detach() for copy in _XLAC._xla_get_cpu_tensors(tensors)] if tensors else []
 
 
+def plain_copies(tensors: list[Tensor]) -> list[Tensor]:
+    """Those that `copy_` has pointed at another tensor's memory since the last cut."""
+    idle = [t for t, pending in zip(tensors, are_pending(tensors), strict=True) if not pending]
+    described = map(_XLAC._get_xla_tensor_debug_info, idle)
+    return [
+        tensor
+        for tensor, text in zip(idle, described, strict=True)
+        if "XLAData: None" in text and "xla::device_data" in text
+    ]
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return "devices=" in _XLAC._get_xla_sharding_spec(tensor)
 

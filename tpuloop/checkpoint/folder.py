@@ -16,6 +16,7 @@ CHECKPOINTS = "checkpoints"
 PRIVATE = "_tpuloop"
 LAUNCHES = f"{PRIVATE}/launches"
 COMMITTED = f"{PRIVATE}/committed.json"
+RESTARTS = f"{PRIVATE}/restarts.json"
 
 _NAME = re.compile(r"step-([0-9]{8,})-([0-9]{4,})(?:\.([0-9]+))?")
 

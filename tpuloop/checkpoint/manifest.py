@@ -111,10 +111,12 @@ class About(pydantic.BaseModel):
 
     step: Size
     samples: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    epoch: Size = 0
     total_steps: int | None = None
     dataset_length: int | None = None
     layout: str = ""
     environment: dict[str, str] = {}  # library versions and the thread count
+    seconds: dict[str, float] = {}  # where the time has gone, over all launches
     config: dict[str, Any] = {}
     progress: Progress = Progress()
 

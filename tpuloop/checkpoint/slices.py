@@ -43,6 +43,10 @@ class HostSlice(NamedTuple):
     start: tuple[int, ...]
     data: Tensor
 
+    @classmethod
+    def whole(cls, data: Tensor) -> "HostSlice":
+        return cls((0,) * data.dim(), data)
+
 
 class HostCopier:
     """Copies tensors to the host. Buffers serve save after save: fresh memory is far slower."""

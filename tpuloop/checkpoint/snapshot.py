@@ -1,10 +1,12 @@
 """Take a copy of state in host memory, so that training can go on while it is written."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.manifest import Entry, StoredTensor
@@ -36,6 +38,14 @@ class Snapshot:
     tensors: dict[str, StoredTensor] = dataclasses.field(default_factory=dict)
     slices: dict[str, list[HostSlice]] = dataclasses.field(default_factory=dict)
     parameters: set[str] = dataclasses.field(default_factory=set)  # keys that must be finite
+
+
+def state_of(obj: Any) -> Any:
+    if isinstance(obj, nn.Module) and _takes_keep_vars(obj.state_dict):
+        return obj.state_dict(keep_vars=True)  # the tensors themselves, so that ties show
+    if isinstance(obj, LRScheduler):
+        return _without_functions(obj.state_dict())
+    return obj.state_dict()
 
 
 def take(items: Mapping[str, Item], device: Device, rank: int) -> Snapshot:
@@ -84,3 +94,16 @@ def outline(
 
     snapshot.entries = {name: add(name, item) for name, item in items.items()}
     return snapshot, live
+
+
+def _takes_keep_vars(method: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(method).parameters
+    return "keep_vars" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
+    """A scheduler's constructor sets its functions again."""
+    kept = {key: value for key, value in state.items() if not callable(value)}
+    if "_schedulers" in kept:
+        kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
+    return kept

@@ -9,12 +9,15 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from tpuloop.errors import CheckpointError
 
 Bytes = bytes | memoryview
 TEMPORARY = ".tmp"
+_LARGE = 16 * 2**20
 
 
 class StorageError(CheckpointError):
@@ -120,7 +123,7 @@ class Disk(Storage):
         target = self.path / path
         _make_folder(target.parent)
         with open(target, mode) as file:
-            file.writelines(chunks)
+            _write_behind(file, chunks)
             file.flush()
             os.fsync(file.fileno())
         return target
@@ -152,6 +155,18 @@ def open_storage(location: str | os.PathLike[str], patience_s: float = 300) -> S
     if colon and scheme in ("gs", "gcs", "s3"):  # pathlib folds the two slashes into one
         return open_storage(location.replace(":/", "://", 1), patience_s)
     return Disk(location)
+
+
+def _write_behind(file: IO[bytes], chunks: Sequence[Bytes]) -> None:
+    """Keep the disk busy with the start of a large file while its end is still being copied."""
+    with ThreadPoolExecutor(1) as pool:
+        syncs: list[Future[None]] = []
+        for chunk in chunks:
+            file.write(chunk)
+            if file.tell() > _LARGE and (not syncs or syncs[-1].done()):
+                syncs.append(pool.submit(os.fsync, file.fileno()))
+    for sync in syncs:
+        sync.result()  # the kernel reports an error only once
 
 
 def _make_folder(folder: Path) -> None:

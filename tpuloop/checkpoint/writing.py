@@ -45,7 +45,7 @@ class Writer:
         peers: Peers,
         retention: Retention,
         extras: Mapping[str, bytes],
-        on_commit: Callable[[Name, bytes], None],
+        on_commit: Callable[[Name], None],
     ) -> None:
         self._launch, self._peers, self._retention = launch, peers, retention
         self._storage = launch.folder.storage
@@ -88,7 +88,7 @@ class Writer:
                     f"the checkpoint at step {name.step} was not saved: {error}. "
                     "Earlier checkpoints are untouched."
                 ) from error
-            self._together(lambda: self._tidy(name, about, metrics))
+            self._together(lambda: self._tidy(name, about))
         except BaseException as error:
             self._error = error
 
@@ -133,12 +133,12 @@ class Writer:
             self._launch.check_is_latest()
             self._storage.replace(f"{name.folder}/{MANIFEST}", manifest.to_bytes())
 
-    def _tidy(self, name: Name, about: About, metrics: bytes) -> None:
+    def _tidy(self, name: Name, about: About) -> None:
         if self._peers.rank == 0:
             self._launch.check_is_latest()
             best = about.progress.best
             self._launch.prune(self._retention, best.step if best else None, self._extras)
-            self._on_commit(name, metrics)
+            self._on_commit(name)
 
     def _abandon(self, name: Name) -> None:
         """Give a full disk its space back. What stays is swept after the next commit."""

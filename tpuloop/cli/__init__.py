@@ -8,10 +8,13 @@ import time
 from collections.abc import Sequence
 
 import tpuloop
-from tpuloop.cli import inspect, rewind, train
+from tpuloop.cli import export, init, inspect, plot, rewind, train, verify
 from tpuloop.errors import Error
 
-_COMMANDS = {"train": train, "inspect": inspect, "rewind": rewind}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module
+    for module in (train, init, verify, inspect, rewind, export, plot)
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

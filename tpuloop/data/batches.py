@@ -36,6 +36,22 @@ class Outline:
 
     batch: Any
 
+    def names(self) -> list[str]:
+        """How a user would reach each tensor, such as batch['input_ids']."""
+        names: dict[int, str] = {}
+
+        def visit(value: Any, path: str) -> None:
+            if isinstance(value, _Gap):
+                names.setdefault(value.number, path)
+                return
+            for key, item in (_fields(value) or {}).items():
+                visit(
+                    item, f"{path}.{key}" if dataclasses.is_dataclass(value) else f"{path}[{key!r}]"
+                )
+
+        visit(self.batch, "batch")
+        return list(names.values())
+
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         return map_leaves(self.batch, _Gap, lambda gap: tensors[gap.number])
 
@@ -48,6 +64,7 @@ class _Gap:
 class Packed(NamedTuple):
     tensors: list[Tensor]
     outline: Outline
+    position: Any = None  # in a stream, after this batch
 
     def unpack(self) -> Any:
         return self.outline.fill(self.tensors)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from tpuloop.data.batches import Outline, Packed
+from tpuloop.data.batches import Packed
 from tpuloop.data.sources import DataError, Source
 from tpuloop.process import die_with_parent
 
@@ -35,8 +35,8 @@ def load(source: Source, starts: range, workers: int, device: Device) -> Generat
     if workers == 0:
         # A prefetch thread would share the global generators with the step, so there is none.
         for start in starts:
-            tensors, outline = source[start]  # type: ignore[index]
-            yield Packed(device.send(tensors, source.rows), outline)
+            tensors, outline, position = source[start]
+            yield Packed(device.send(tensors, source.rows), outline, position)
         return
     with _workers(source, starts, workers, device.pin_memory) as packed:
         yield from _feed(packed, functools.partial(device.feed, rows=source.rows))
@@ -47,7 +47,7 @@ def _feed(
     feed: Callable[[Iterator[list[Tensor]]], Generator[list[Tensor]]],
 ) -> Iterator[Packed]:
     """The feeding thread would take an error for the end of the data, so errors go around it."""
-    outlines: collections.deque[Outline] = collections.deque()
+    rests: collections.deque[Any] = collections.deque()
     errors: list[BaseException] = []
 
     def tensors() -> Iterator[list[Tensor]]:
@@ -55,14 +55,14 @@ def _feed(
             for item in packed:
                 if isinstance(item, DataError):
                     raise item
-                outlines.append(item.outline)
+                rests.append(item[1:])
                 yield item.tensors
         except Exception as error:
             errors.append(error)
 
     with contextlib.closing(feed(tensors())) as fed:
         for on_device in fed:
-            yield Packed(on_device, outlines.popleft())
+            yield Packed(on_device, *rests.popleft())
     if errors:
         raise errors[0]
 

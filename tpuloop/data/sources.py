@@ -44,6 +44,9 @@ class Source:
     def rows(self) -> int:
         return self.size // self.ranks
 
+    def __getitem__(self, start: int) -> Packed:
+        raise NotImplementedError
+
     def own_positions(self, start: int) -> range:
         return range(start + self.rank * self.rows, start + (self.rank + 1) * self.rows)
 

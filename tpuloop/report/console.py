@@ -9,6 +9,8 @@ from tqdm import tqdm
 
 from tpuloop.process import in_notebook, warn
 
+_BAR = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left"
+
 
 class Console:
     """Says nothing unless `speaks`, which only rank 0 does."""
@@ -37,7 +39,7 @@ class Console:
             self._said.add(text)
             self.warn(text)
 
-    def begin(self, step: int, total: int, batch_size: int) -> None:
+    def begin(self, step: int, total: int | None, batch_size: int) -> None:
         self._total, self._batch_size = total, batch_size
         self._mark = step, time.monotonic()
         if self.speaks and (sys.stdout.isatty() or in_notebook()):
@@ -46,7 +48,7 @@ class Console:
                 total=total,
                 file=sys.stdout,
                 dynamic_ncols=True,
-                bar_format="{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left{postfix}",
+                bar_format=(_BAR if total else "step {n}") + "{postfix}",
             )
 
     def advance(self) -> None:
@@ -60,6 +62,8 @@ class Console:
         text = f"{in_words(values)}, {rate * self._batch_size:,.0f} samples/s"
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
+        elif self._total is None:
+            self.say(f"step {step}: {text}")
         else:
             left = tqdm.format_interval((self._total - step) / rate)
             self.say(f"step {step}/{self._total}: {text}, {left} left")

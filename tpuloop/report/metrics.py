@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,3 +16,11 @@ def encode_row(step: int, values: Mapping[str, float]) -> bytes:
 def decode_rows(data: bytes) -> Iterator[dict[str, Any]]:
     """Every whole line: a live run may be half way through its last."""
     return (json.loads(line) for line in data.split(b"\n")[:-1])
+
+
+def last_step(data: bytes) -> int:
+    """The step of the last whole line, or 0 if that cannot be read."""
+    match = re.match(
+        rb'{"step": (\d+)', data[: data.rfind(b"\n") + 1].rstrip().rpartition(b"\n")[2]
+    )
+    return int(match[1]) if match else 0

@@ -1,5 +1,6 @@
 """Nothing hangs: when a rank raises, dies or stalls, all ranks end, and one of them says why."""
 
+import collections
 import contextlib
 import faulthandler
 import os
@@ -14,6 +15,7 @@ from typing import NoReturn
 from tpuloop.errors import Interrupted, describe
 from tpuloop.process import interactive
 from tpuloop.runtime.board import Board, Failure
+from tpuloop.runtime.phases import STARTING, Phase
 from tpuloop.runtime.ranks import Ranks
 from tpuloop.runtime.supervisor import supervised
 
@@ -27,7 +29,9 @@ class Watchdog:
         self._timeout_s = timeout_s
         self._ranks = Ranks()
         self._board: Board | None = None
-        self._phase, self._idle_s, self._bounded = "starting", 0.0, False
+        self._phase, self._idle_s, self._bounded = STARTING, 0.0, False
+        self._since = time.perf_counter()
+        self.seconds = collections.defaultdict[str, float](float)  # by account
         self._watched = threading.get_ident()
         self._done = threading.Event()
 
@@ -35,9 +39,11 @@ class Watchdog:
         if ranks.size > 1 and self._board is None:
             self._ranks, self._board = ranks, Board.of_default_group()
 
-    def phase(self, name: str, bounded: bool = True) -> None:
+    def phase(self, phase: Phase, bounded: bool = True) -> None:
         """Note progress. A phase that is not `bounded` may take any time in a single process."""
-        self._phase, self._idle_s, self._bounded = name, 0.0, bounded
+        now = time.perf_counter()
+        self.seconds[self._phase.account] += now - self._since
+        self._phase, self._since, self._idle_s, self._bounded = phase, now, 0.0, bounded
 
     def beat(self) -> None:
         self._idle_s = 0.0
@@ -104,7 +110,7 @@ class Watchdog:
     def _whereabouts(self) -> str:
         frame = sys._current_frames().get(self._watched)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
-        return f"rank {self._ranks.rank}, {self._phase}, for {self._idle_s:.0f} s:\n{stack}"
+        return f"rank {self._ranks.rank}, {self._phase.words}, for {self._idle_s:.0f} s:\n{stack}"
 
     def _stall(self, whereabouts: list[str]) -> Failure:
         headline = (

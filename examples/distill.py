@@ -1,0 +1,63 @@
+"""Train a teacher, and then a small student on the teacher's outputs. Each resumes on its own."""
+
+import sys
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from torch import nn
+
+import tpuloop
+
+CONFIG = {
+    "run_dir": "runs/distill",
+    "data": {"batch_size": 64},
+    "optimizer": {"_target_": "torch.optim.AdamW", "lr": 1e-2},
+    "train": {"steps": 300},
+    "log": {"every_steps": 100},
+    "params": {"temperature": 3.0},
+}
+
+
+def network(width):
+    return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, 10))
+
+
+class Teacher(tpuloop.Engine):
+    def build_dataset(self, split):
+        images, labels = load_digits(return_X_y=True)
+        pairs = list(zip(torch.tensor(images).float() / 16, labels.tolist(), strict=True))
+        return pairs[:1500] if split == "train" else pairs[1500:]
+
+    def build_model(self):
+        return network(256)
+
+
+class Student(Teacher):
+    def build_model(self):
+        return network(24)
+
+    def setup(self):
+        teacher = network(256).requires_grad_(False).eval()
+        teacher.load_state_dict(tpuloop.load(f"{self.config.run_dir}-teacher")["model"])
+        self.teacher = self.place(teacher)  # it never changes, so it is placed but not tracked
+
+    def loss(self, batch):
+        images, heat = batch[0], self.config.params["temperature"]
+        targets = (self.teacher(images) / heat).softmax(1)
+        return F.cross_entropy(self.state.model(images) / heat, targets) * heat**2
+
+    def metrics(self, batch):
+        images, labels = batch
+        guesses = self.state.model(images).argmax(1)
+        return {
+            "accuracy": guesses == labels,
+            "agreement": guesses == self.teacher(images).argmax(1),
+        }
+
+
+if __name__ == "__main__":
+    student = Student(CONFIG, *sys.argv[1:])
+    taught = Teacher(CONFIG, *sys.argv[1:], f"run_dir={student.config.run_dir}-teacher").fit()
+    if taught.metrics:  # its closing eval has run, so it was not stopped early
+        student.fit()

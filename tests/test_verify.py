@@ -1,0 +1,73 @@
+"""`tpuloop verify` passes a sound job, and names what is wrong with an unsound one."""
+
+import os
+import random
+
+import jobs
+import pytest
+import torch
+from harness import cli, job
+
+
+class Untracked(jobs.Job):
+    def setup(self):
+        self.scale = 1.0
+
+    def loss(self, batch):
+        self.scale *= 0.9
+        return super().loss(batch) * self.scale
+
+
+class LooseScheduler(jobs.Job):
+    def setup(self):
+        self.decay = torch.optim.lr_scheduler.LambdaLR(self.state.optimizer, lambda n: 0.9**n)
+
+    def after_step(self):
+        self.decay.step()
+
+
+class PrivateNoise(jobs.Points):
+    def __init__(self, seed):
+        super().__init__()
+        self.augment = jobs.Box(random.Random(seed))
+
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs + self.augment.value.random(), label
+
+
+def private(seed):
+    return {"data__train": {"_target_": "test_verify.PrivateNoise", "seed": seed}}
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
+    result = cli("verify", job(), f"parallel.processes={processes}", "--steps", 4).ok()
+    assert "OK: steps 1 to 4 are bit-identical" in result.out and "Not restored" not in result.out
+    assert os.listdir() == ["job.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        (
+            {"engine": "test_verify.Untracked"},
+            ["resumes wrongly", "step 5, in the loss", "self.scale"],
+        ),
+        (
+            {"engine": "test_verify.LooseScheduler", "scheduler": None},
+            ["resumes wrongly", "step 6, in the learning rate", "self.decay"],
+        ),
+        (private(1), ["resumes wrongly", "step 5, in the batch", "data.train.augment.value"]),
+        (private(None), ["not repeatable", "step 1, in the batch", "private generator"]),
+    ],
+)
+def test_an_unsound_job_fails_with_the_step_the_thing_and_the_cause(changes, said):
+    result = cli("verify", job(**changes))
+    assert result.code == 1, result.out + result.err
+    assert all(text in result.out for text in said), result.out
+
+
+def test_a_bad_config_is_exit_2():
+    result = cli("verify", job(), "model.widht=3")
+    assert result.code == 2 and "Did you mean width?" in result.err

@@ -1,0 +1,87 @@
+"""Draw the curves of one or more runs, with their restarts marked."""
+
+import argparse
+import collections
+import math
+from typing import Any
+
+from tpuloop.errors import ConfigError
+
+_COLUMNS = 3
+Curves = dict[str, list[tuple[int, float]]]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder")
+    parser.add_argument("-o", "--output", default="curves.png", help="a .png, .svg or .pdf file")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        import matplotlib
+    except ImportError:
+        raise ConfigError("plot needs tpuloop's `plot` extra: pip install matplotlib") from None
+
+    runs = {location: _read(location) for location in options.runs}
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
+        try:
+            _draw(runs).savefig(options.output, dpi=120)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot write {options.output}: {error}") from None
+    print(f"Wrote {options.output}")
+    return 0
+
+
+def _read(location: str) -> tuple[Curves, set[int]]:
+    """Each metric's points, and the steps at which the run went on after a restart."""
+    from tpuloop.checkpoint.manifest import METRICS
+    from tpuloop.checkpoint.storage import open_storage
+    from tpuloop.recording import read_restarts
+    from tpuloop.report.metrics import decode_rows
+
+    storage = open_storage(location)
+    curves: Curves = collections.defaultdict(list)
+    try:
+        for row in decode_rows(storage.read(METRICS, 2**34)):
+            for name in [name for name in row if name not in ("step", "eval/examples")]:
+                curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
+    except FileNotFoundError:
+        raise ConfigError(f"{storage.root} has no {METRICS}: is it a run folder?") from None
+    except (ValueError, TypeError, KeyError) as error:
+        raise ConfigError(
+            f"{storage.url(METRICS)} is damaged, until the next launch: {error}"
+        ) from None
+    if not curves:
+        raise ConfigError(f"{storage.root} has logged nothing yet")
+    end = max(points[-1][0] for points in curves.values())
+    return curves, {each["step"] for each in read_restarts(storage) if each["step"] < end}
+
+
+def _draw(runs: dict[str, tuple[Curves, set[int]]]) -> Any:
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    names = list(dict.fromkeys(name for curves, _ in runs.values() for name in curves))
+    columns = 2 if len(names) == 4 else min(len(names), _COLUMNS)
+    lines = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(4.8 * columns, 3.2 * lines + 0.4), layout="constrained")
+    dotted: dict[str, Any] = {"linestyle": ":", "linewidth": 1.2}
+    first = None
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(lines, columns, place, title=name, xlabel="step", sharex=first)
+        first = first or axes
+        axes.grid(alpha=0.25)
+        for number, (curves, restarts) in enumerate(runs.values()):
+            if points := curves.get(name):
+                marker = "o" if len(points) < 40 else None
+                axes.plot(
+                    *zip(*points, strict=True), f"C{number % 10}", marker=marker, markersize=3
+                )
+                for step in restarts:
+                    axes.axvline(step, color=f"C{number % 10}", **dotted)
+
+    keys, labels = [Line2D([], [], color=f"C{n % 10}") for n in range(len(runs))], list(runs)
+    if any(restarts for _, restarts in runs.values()):
+        keys, labels = [*keys, Line2D([], [], color="gray", **dotted)], [*labels, "restart"]
+    figure.legend(keys, labels, loc="outside upper center", ncols=min(len(keys), 4), frameon=False)
+    return figure

@@ -1,0 +1,54 @@
+"""Pad samples to a few fixed lengths, since XLA compiles once for each shape."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tpuloop.data.batches import collate
+
+_TRANSFORMERS = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": -100}
+
+
+class PadCollate:
+    """A collate function that pads on the right, to the first of `lengths` that fits the batch.
+
+    `values` maps each field to pad (a key, or a place in a tuple) to its padding. The default is
+    Transformers' fields. A field that is one number, such as a class label, is left as it is.
+    """
+
+    def __init__(self, lengths: Sequence[int], values: Mapping[Any, float] | None = None) -> None:
+        if not lengths or not all(type(length) is int and length > 0 for length in lengths):
+            raise ValueError(f"lengths should be a list of positive integers, not {lengths!r}")
+        self.lengths = sorted(lengths)
+        self.values = dict(_TRANSFORMERS if values is None else values)
+        self._required = values is not None
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        if not isinstance(samples[0], Mapping | tuple | list):
+            raise TypeError("PadCollate takes samples that are mappings or tuples")
+        rows = [dict(s) if isinstance(s, Mapping) else dict(enumerate(s)) for s in samples]
+        fields = [field for field in self.values if field in rows[0]]
+        if not fields or (self._required and len(fields) < len(self.values)):
+            raise KeyError(f"PadCollate pads {list(self.values)}, but samples have {list(rows[0])}")
+
+        sequences = {field: [torch.as_tensor(row[field]) for row in rows] for field in fields}
+        sequences = {field: each for field, each in sequences.items() if each[0].dim()}
+        longest = max((len(t) for each in sequences.values() for t in each), default=0)
+        length = next((length for length in self.lengths if length >= longest), None)
+        if length is None:
+            raise ValueError(
+                f"a sample has the length {longest}, and PadCollate's lengths end at "
+                f"{self.lengths[-1]}: truncate it, or add a length"
+            )
+        for field, tensors in sequences.items():
+            like = max(tensors, key=len)  # an empty list has no dtype of its own
+            for row, tensor in zip(rows, tensors, strict=True):
+                row[field] = like.new_full((length, *like.shape[1:]), self.values[field])
+                row[field][: len(tensor)] = tensor.view(-1, *like.shape[1:])
+        batch = collate(rows)
+        return batch if isinstance(samples[0], Mapping) else tuple(batch.values())
+
+    def longest_only(self) -> "PadCollate":
+        """For hosts that must all have one shape, and cannot see each other's samples."""
+        return PadCollate(self.lengths[-1:], self.values if self._required else None)

@@ -1,0 +1,34 @@
+"""Rows of metrics as TensorBoard events."""
+
+import io
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+FOLDER = "tensorboard"
+
+
+def file_name(launch: int) -> str:
+    """TensorBoard reads a folder's files in the order of their names."""
+    return f"{FOLDER}/events.out.tfevents.{launch:010}.tpuloop"
+
+
+def opening(step: int) -> bytes:
+    """A session that starts at `step` makes TensorBoard drop what it has from that step on."""
+    start = SessionLog(status=SessionLog.START)
+    return _record(file_version="brain.Event:2") + _record(step=step, session_log=start)
+
+
+def row(step: int, values: Mapping[str, float | None]) -> bytes:
+    points = [Summary.Value(tag=k, simple_value=v) for k, v in values.items() if v is not None]
+    return _record(step=step, summary=Summary(value=points))
+
+
+def _record(**fields: Any) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(Event(wall_time=time.time(), **fields).SerializeToString())
+    return buffer.getvalue()
