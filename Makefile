@@ -5,8 +5,8 @@ XLA := $(shell $(PYTHON) -I tpuloop/backends/tpu.py)
 .PHONY: demo test test-current lint bench storm
 
 demo: .venv/installed
-	.venv/bin/python -m tpuloop.train configs/digits.yaml device=$$(.venv/bin/python -c \
-		"import importlib.util as u; print('xla' if u.find_spec('torch_xla') else 'auto')")
+	.venv/bin/python -m tpuloop.train configs/digits.yaml $$(.venv/bin/python -c \
+		"import importlib.util as u; print('device=xla train.compile=true' * bool(u.find_spec('torch_xla')))")
 
 test: .venv/installed
 	.venv/bin/python -m pytest -n 2 $(ARGS)

@@ -3,15 +3,15 @@ run_dir: runs/digits
 seed: 0
 device: auto
 
-model: {_target_: digits.network, width: 128, dropout: 0.1}
+model: {_target_: digits.network, width: 256, dropout: 0.1}
 data:
-  train: {_target_: digits.Digits, split: train, noise: 0.1}
+  train: {_target_: digits.Digits, split: train, noise: 0.15}
   eval: {_target_: digits.Digits, split: test}
   batch_size: 64
-optimizer: {_target_: torch.optim.AdamW, lr: 5e-3}
+optimizer: {_target_: torch.optim.AdamW, lr: 5e-3, weight_decay: 0.1}
 scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 20}
 
-train: {steps: 1000}
+train: {steps: 1000}  # on XLA, add train.compile=true: it is several times as fast
 eval: {every_steps: 250, best: eval/accuracy, mode: max}
 checkpoint: {every_steps: 100}
 log: {every_steps: 100}

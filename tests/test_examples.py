@@ -27,7 +27,8 @@ def copied(example):
 
 def test_the_digits_config_reaches_97_percent(device):
     config = ROOT / "configs/digits.yaml"
-    out = python("-m", "tpuloop.train", config, f"device={device}").ok().out
+    as_in_the_demo = f"device={device}", f"train.compile={device == 'xla'}"
+    out = python("-m", "tpuloop.train", config, *as_in_the_demo).ok().out
     result = rows("runs/digits", "eval/accuracy")[-1]
     assert result["eval/accuracy"] >= 0.97 and result["eval/examples"] == 359
     assert ("XLA is compiling" in out) == (device == "xla")

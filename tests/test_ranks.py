@@ -39,7 +39,7 @@ def test_one_rank_alone_can_ask_for_a_save_or_a_stop(rank):
     )
     out = on_ranks(2, "train", job(engine="asks.Asks")).ok().out
     assert saved_steps() == [2, 5] and list(losses()) == [1, 2, 3, 4, 5]
-    assert out.count("Stopped at step 5") == out.count("step 1/12") == 1
+    assert out.count("Stopped at step 5") == out.count("step 1/12") == 1 and "Gloo" not in out
 
 
 def test_a_rank_that_raises_ends_them_all_with_its_error_shown_once():

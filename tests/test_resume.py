@@ -226,7 +226,7 @@ def test_loaded_state_is_ready_for_plain_torch():
     saved = tpuloop.load("run")
     model = jobs.Net()
     optimizer = torch.optim.AdamW(model.parameters())
-    scheduler = tpuloop.WarmupDecay(optimizer, total_steps=12)
+    scheduler = tpuloop.WarmupDecay(optimizer, warmup_steps=3)
     for name, obj in {"model": model, "optimizer": optimizer, "scheduler": scheduler}.items():
         obj.load_state_dict(saved[name])
     assert_same(model.state_dict(), state.model.state_dict())

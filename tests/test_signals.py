@@ -143,7 +143,7 @@ class SkewedClock(jobs.Job):
     """Only the last rank's clock runs, at a minute a step."""
 
     def build_model(self):
-        from tpuloop import run, saving
+        from tpuloop.loop import run, saving
 
         start = time.monotonic()
         fast = self.rank == self.world_size - 1

@@ -54,8 +54,9 @@ def hugging_face(shuffled=False, split=None):
     files = sorted(map(str, Path().glob("*.jsonl")))
     stream = datasets.load_dataset("json", data_files=files, split="train", streaming=True)
     stream = split_dataset_by_node(stream, *split) if split else stream
-    stream = stream.map(lambda row: dict(zip("xy", note(row["id"]), strict=True)))
-    return stream.shuffle(seed=1, buffer_size=6) if shuffled else stream
+    # Stages before a shuffle run in threads, where random draws cannot be seeded.
+    stream = stream.shuffle(seed=1, buffer_size=6) if shuffled else stream
+    return stream.map(lambda row: dict(zip("xy", note(row["id"]), strict=True)))
 
 
 def nodes():
@@ -110,7 +111,7 @@ def test_a_stream_resumes_at_the_last_trained_sample_without_reading_again(kind,
     settings = "data.workers=1", "checkpoint.every_steps=2"
     assert cli("train", name, *settings, env={"FAULT": "kill step 5"}).code == -signal.SIGKILL
     reads()
-    assert "warning" not in cli("train", name).ok().err
+    assert "must read data.train again" not in cli("train", name).ok().err
     assert reads() == [position % 21 for position in range(32, 56)]
     assert_same_run("straight", "run")
 

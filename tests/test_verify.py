@@ -56,7 +56,7 @@ def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
         ),
         (
             {"engine": "test_verify.LooseScheduler", "scheduler": None},
-            ["resumes wrongly", "step 6, in the learning rate", "self.decay"],
+            ["resumes wrongly", "step 5, in the learning rate", "self.decay"],
         ),
         (private(1), ["resumes wrongly", "step 5, in the batch", "data.train.augment.value"]),
         (private(None), ["not repeatable", "step 1, in the batch", "private generator"]),

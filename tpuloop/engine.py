@@ -15,24 +15,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import (
-    backends,
-    building,
-    evaluation,
-    feeding,
-    saving,
-    startup,
-    supervised,
-    targets,
-    updating,
-)
+from tpuloop import backends, targets
 from tpuloop.config import Config, load_config
 from tpuloop.data.batches import Packed
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import ConfigError, Error
-from tpuloop.gradients import Loss, scalar
+from tpuloop.loop import building, evaluation, feeding, saving, startup, supervised, updating
+from tpuloop.loop.gradients import Loss, scalar
+from tpuloop.loop.run import Run
 from tpuloop.process import warn
-from tpuloop.run import Run
 from tpuloop.runtime.ranks import launched
 from tpuloop.runtime.supervisor import supervise
 from tpuloop.schedule import watches_metric

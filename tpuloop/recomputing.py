@@ -17,7 +17,7 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    if any(tensor.is_xla for tensor in pack((args, kwargs)).tensors):
+    if any(tensor.device.type == "xla" for tensor in pack((args, kwargs)).tensors):
         from tpuloop.backends.xla_recompute import recompute_on_xla
 
         arguments, outlines = pack((args, kwargs)), []

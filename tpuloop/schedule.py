@@ -13,7 +13,7 @@ from tpuloop.errors import ConfigError
 class WarmupDecay(LRScheduler):
     """A linear warm-up, then a cosine or linear decay to `final_factor` times the base rate.
 
-    Its only state is the step, so a resumed run follows a new length or a new base rate.
+    The rate follows from the step alone, so a resumed run follows a new length or a new base rate.
     `total_steps` defaults to the length of the run.
     """
 
@@ -52,10 +52,11 @@ class WarmupDecay(LRScheduler):
         return self.final_factor + (1 - self.final_factor) * left
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch}
+        return {"last_epoch": self.last_epoch, "run_steps": self._run_steps}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_epoch = state_dict["last_epoch"]
+        self._run_steps = self._run_steps or state_dict["run_steps"]  # outside an Engine
         if self.last_epoch >= 0 and not self._nested:
             self._last_lr = self.get_lr()
             for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):

@@ -89,7 +89,7 @@ class Xla(Backend):
 
     def cut_after_user_code(self, state: Callable[[], list[Tensor]]) -> None:
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
-        copies = xla_private.plain_copies([tensor for tensor in state() if tensor.is_xla])
+        copies = xla_private.plain_copies([tensor for tensor in state() if not tensor.is_cpu])
         clones = [tensor.detach().clone() for tensor in copies]
         self.cut()
         xla_private.overwrite(copies, clones)

@@ -36,7 +36,7 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     """Each metric's points, and the steps at which the run went on after a restart."""
     from tpuloop.checkpoint.manifest import METRICS
     from tpuloop.checkpoint.storage import open_storage
-    from tpuloop.recording import read_restarts
+    from tpuloop.loop.recording import read_restarts
     from tpuloop.report.metrics import decode_rows
 
     storage = open_storage(location)

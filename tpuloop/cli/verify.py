@@ -66,7 +66,7 @@ def _launch(options: argparse.Namespace, folder: Path, plan: dict[str, int]) -> 
     with tempfile.TemporaryDirectory(dir=folder.parent) as notes:
         overrides = [*options.overrides, *_QUIET, f"run_dir={folder}"]
         order = json.dumps([os.getpid(), options.config, overrides, notes, plan])
-        command = [sys.executable, "-m", "tpuloop.probing", order]
+        command = [sys.executable, "-m", "tpuloop.cli.probe", order]
         result = subprocess.run(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
         )
@@ -112,7 +112,7 @@ def _resumes_wrongly(difference: _Difference, saved: int) -> int:
         cause = _private_generator(difference) or (
             "the dataset keeps state from sample to sample, or a stream's state_dict() is not exact"
         )
-    elif difference.what == "the learning rate":
+    elif difference.what.startswith("the learning rate"):
         cause = _untracked(difference) or "a scheduler that is not tracked, or loads only in part"
     else:
         cause = _untracked(difference) or (

@@ -33,4 +33,4 @@ def _feistel(values: Positions, keys: Positions, half_bits: int) -> Positions:
     left, right = values >> half_bits, values & mask
     for round_number in range(_ROUNDS):
         left, right = right, left ^ (derive(keys, right * _ROUNDS + round_number) & mask)
-    return (left << np.uint64(half_bits)) | right
+    return ((left << half_bits) | right).astype(np.uint64, copy=False)

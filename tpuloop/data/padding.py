@@ -27,7 +27,9 @@ class PadCollate:
     def __call__(self, samples: Sequence[Any]) -> Any:
         if not isinstance(samples[0], Mapping | tuple | list):
             raise TypeError("PadCollate takes samples that are mappings or tuples")
-        rows = [dict(s) if isinstance(s, Mapping) else dict(enumerate(s)) for s in samples]
+        rows: list[dict[Any, Any]] = [
+            dict(s) if isinstance(s, Mapping) else dict(enumerate(s)) for s in samples
+        ]
         fields = [field for field in self.values if field in rows[0]]
         if not fields or (self._required and len(fields) < len(self.values)):
             raise KeyError(f"PadCollate pads {list(self.values)}, but samples have {list(rows[0])}")

@@ -32,7 +32,7 @@ def why_replayed(dataset: Any) -> str | None:
     """Why a resume has to read the stream again up to its place, if it has to."""
     if not all(hasattr(dataset, name) for name in ("state_dict", "load_state_dict")):
         return None if _node(dataset) else "it has no state_dict() and load_state_dict()"
-    inner = [getattr(dataset, "_ex_iterable", None)]
+    inner: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     while inner:  # the stages of a Hugging Face stream
         stage = inner.pop()
         if "BufferShuffled" in type(stage).__name__:

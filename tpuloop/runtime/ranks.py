@@ -1,9 +1,12 @@
 """The processes of a run, and what they tell each other. It all stays on the host, over gloo."""
 
 import atexit
+import contextlib
 import datetime
 import functools
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,7 +31,8 @@ class Ranks:
         """The ranks of this run. A group serves one thread, so each `purpose` has its own."""
         timeout = datetime.timedelta(seconds=timeout_s + _SLACK_S)
         if launched() and not dist.is_initialized():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
+            with _hushed():
+                dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
             atexit.register(_leave)
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
             return Ranks()
@@ -57,7 +61,22 @@ class Ranks:
 
 @functools.cache
 def _host_group(_world: object, _purpose: str, timeout: datetime.timedelta) -> Any:
-    return dist.new_group(backend="gloo", timeout=timeout)
+    with _hushed():
+        return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """gloo prints a line to standard output on every rank, for every group."""
+    sys.stdout.flush()
+    output = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
 
 
 def _leave() -> None:

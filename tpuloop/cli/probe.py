@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tpuloop import capture
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.slices import raw
 from tpuloop.engine import Engine
 from tpuloop.errors import Error
+from tpuloop.loop import capture
+from tpuloop.loop.run import Run
 from tpuloop.process import die_with_parent
-from tpuloop.run import Run
 from tpuloop.runtime.supervisor import supervise
 
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
@@ -53,7 +53,8 @@ def follow(engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int
         if state.step == save:
             engine.request_save()
         elif save and state.step > save:
-            run.ranks.gather((notes / "killed").touch())
+            (notes / "killed").touch()
+            run.ranks.gather(None)  # every rank has written its row
             os.kill(os.getpid(), signal.SIGKILL)
         elif taken == count or state.step == last:
             engine.request_stop()
@@ -66,6 +67,10 @@ def _facts(run: Run) -> Iterator[tuple[str, Any]]:
     values = run.step_values()
     yield "the learning rate", repr(values.pop("train/lr"))
     yield "the loss", repr(values.pop("train/loss", None))
+    yield (
+        "the learning rate that follows",
+        repr([g.get("lr") for g in run.state.optimizer.param_groups]),
+    )
     taken = snapshot.take(capture.items(run), run.backend, run.ranks.rank)
     for key, slices in taken.slices.items():
         yield f"the tensor {key}", _digest([part.data for part in slices])
@@ -140,6 +145,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from tpuloop import probing  # so that ranks can import `follow` by its name
+    from tpuloop.cli import probe  # so that ranks can import `follow` by its name
 
-    probing.main()
+    probe.main()

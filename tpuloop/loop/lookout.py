@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop import capture
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.snapshot import state_of
-from tpuloop.run import Run
+from tpuloop.loop import capture
+from tpuloop.loop.run import Run
 from tpuloop.state import State
 
 _CHANGING = ("step", "samples", "epoch", "metrics")

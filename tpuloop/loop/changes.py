@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop import capture, schedule
+from tpuloop import schedule
 from tpuloop.checkpoint.manifest import jsonable
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config import keys, settings
 from tpuloop.errors import ConfigError, some
-from tpuloop.run import Run
-from tpuloop.saving import environment
+from tpuloop.loop import capture
+from tpuloop.loop.run import Run
+from tpuloop.loop.saving import environment
 
 _NO_NEWS = (
     "run_dir",

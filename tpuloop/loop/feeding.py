@@ -18,7 +18,7 @@ from tpuloop.data.seeding import Purpose
 from tpuloop.data.sources import EvalSource, TrainSource
 from tpuloop.data.streams import Position, StreamSource
 from tpuloop.errors import ConfigError
-from tpuloop.run import Run
+from tpuloop.loop.run import Run
 from tpuloop.runtime import phases
 
 STREAM = "data.train"  # the name of a stream's position in a checkpoint
@@ -28,7 +28,7 @@ _PROBE = 8  # samples that ranks compare, to see whether they have one stream or
 class EvalBatch(NamedTuple):
     batch: Any
     real: Tensor  # which of its rows are examples, and not padding
-    count: int  # how many of this rank's are
+    examples: int  # how many of this rank's are
     padded: bool  # whether any rank has padding
 
 
@@ -103,7 +103,8 @@ def scoring(run: Run, dataset: Any) -> Generator[EvalBatch]:
     with contextlib.closing(load(source, starts, run.workers, run.backend)) as batches:
         for start, packed in zip(starts, batches, strict=True):
             count = max(0, min(source.rows, length - source.own_positions(start).start))
-            yield EvalBatch(*packed.unpack(), count, start + source.size > length)
+            batch, real = packed.unpack()
+            yield EvalBatch(batch, real, count, start + source.size > length)
 
 
 def _score_stream(run: Run, source: StreamSource) -> Generator[EvalBatch]:

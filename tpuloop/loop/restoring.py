@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop import capture, changes
 from tpuloop.checkpoint.manifest import Damaged
 from tpuloop.checkpoint.reading import Checkpoint, Ref
 from tpuloop.checkpoint.slices import Box
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.errors import ConfigError, some
-from tpuloop.gradients import parameters_of
-from tpuloop.run import Run
+from tpuloop.loop import capture, changes
+from tpuloop.loop.gradients import parameters_of
+from tpuloop.loop.run import Run
 
 
 class _Place(NamedTuple):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from tpuloop import capture
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.folder import Name
 from tpuloop.checkpoint.launch import Launch, is_our_file
@@ -18,7 +17,8 @@ from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.writing import Writer
 from tpuloop.config import settings
 from tpuloop.errors import ConfigError
-from tpuloop.run import Run
+from tpuloop.loop import capture
+from tpuloop.loop.run import Run
 from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks
 
@@ -112,6 +112,6 @@ def environment() -> dict[str, str]:
     """What else decides the last bits of a result."""
     versions = {"torch": str(torch.__version__), "threads": str(torch.get_num_threads())}
     for name in ("tpuloop", "numpy", "torch_xla"):
-        if name in sys.modules:
-            versions[name] = sys.modules[name].__version__
+        if module := sys.modules.get(name):
+            versions[name] = module.__version__
     return versions

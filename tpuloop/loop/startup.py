@@ -10,19 +10,20 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tpuloop import backends, building, config_file, plan, resuming, saving
-from tpuloop.changes import differences
+from tpuloop import backends, config_file
 from tpuloop.checkpoint.folder import RunFolder
 from tpuloop.checkpoint.launch import CONFIG, Launch, Lock, check_is_ours
 from tpuloop.checkpoint.manifest import About, jsonable
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.config import Config, settings
 from tpuloop.errors import ConfigError, Error, Interrupted
-from tpuloop.observing import Observer
+from tpuloop.loop import building, plan, resuming, saving
+from tpuloop.loop.changes import differences
+from tpuloop.loop.observing import Observer
+from tpuloop.loop.recording import Recorder
+from tpuloop.loop.run import Run
 from tpuloop.process import interactive
-from tpuloop.recording import Recorder
 from tpuloop.report import summary
-from tpuloop.run import Run
 from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks, launched
 from tpuloop.runtime.requests import Requests

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tpuloop import feeding, plan
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import Error
+from tpuloop.loop import feeding, plan
+from tpuloop.loop.run import Run
 from tpuloop.report.console import in_words
-from tpuloop.run import Run
 from tpuloop.runtime import phases
 from tpuloop.schedule import watches_metric
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop import plan
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Progress
 from tpuloop.config import Config, Interval
@@ -19,9 +18,10 @@ from tpuloop.data.batches import Packed, map_leaves, pack
 from tpuloop.data.seeding import Purpose, device_seed, seed_host
 from tpuloop.data.streams import Position
 from tpuloop.errors import Error
-from tpuloop.frozen import Frozen
-from tpuloop.gradients import Gradients, combine
-from tpuloop.recording import Recorder
+from tpuloop.loop import plan
+from tpuloop.loop.frozen import Frozen
+from tpuloop.loop.gradients import Gradients, combine
+from tpuloop.loop.recording import Recorder
 from tpuloop.report.console import Console
 from tpuloop.runtime import phases
 from tpuloop.runtime.ranks import Ranks
@@ -30,8 +30,8 @@ from tpuloop.runtime.watchdog import Watchdog
 from tpuloop.state import State
 
 if TYPE_CHECKING:
-    from tpuloop.observing import Observer
-    from tpuloop.saving import Saver
+    from tpuloop.loop.observing import Observer
+    from tpuloop.loop.saving import Saver
 
 
 class Run:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import capture, changes, feeding, initializing, plan, schedule, targets
+from tpuloop import schedule, targets
 from tpuloop.checkpoint.manifest import About
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.config import Config
@@ -16,9 +16,10 @@ from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose
 from tpuloop.data.streams import is_stream
 from tpuloop.errors import ConfigError
-from tpuloop.frozen import Frozen
-from tpuloop.gradients import Gradients, parameters_of
-from tpuloop.run import Run
+from tpuloop.loop import capture, changes, feeding, initializing, plan
+from tpuloop.loop.frozen import Frozen
+from tpuloop.loop.gradients import Gradients, parameters_of
+from tpuloop.loop.run import Run
 
 if TYPE_CHECKING:
     from tpuloop.engine import Engine

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Protocol
 
 from tpuloop.data.batches import Packed
-from tpuloop.gradients import MicroBatches
-from tpuloop.run import Run
+from tpuloop.loop.gradients import MicroBatches
+from tpuloop.loop.run import Run
 
 if TYPE_CHECKING:
     from tpuloop.engine import Engine
@@ -41,7 +41,7 @@ def choose(engine: Engine, run: Run) -> Update:
         run.console.say("torch.compile will compile the model in the first steps.")
         return PlainUpdate(engine, run)
 
-    from tpuloop import replaying
+    from tpuloop.loop import replaying
 
     def refuse(why: str) -> None:
         run.console.warn(f"train.compile: the step will be traced every time, because {why}")

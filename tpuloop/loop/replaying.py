@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop import optimizer_math
 from tpuloop.backends.graphs import Work
 from tpuloop.backends.replay import Replay
 from tpuloop.data.batches import Packed, pack
-from tpuloop.gradients import MicroBatches, Record
-from tpuloop.lookout import Lookout
-from tpuloop.optimizer_math import Plan
-from tpuloop.run import Run
+from tpuloop.loop import optimizer_math
+from tpuloop.loop.gradients import MicroBatches, Record
+from tpuloop.loop.lookout import Lookout
+from tpuloop.loop.optimizer_math import Plan
+from tpuloop.loop.run import Run
 
 if TYPE_CHECKING:
     from tpuloop.engine import Engine
@@ -145,7 +145,7 @@ class ReplayedUpdate:
 
     def _state(self, plans: list[Plan]) -> tuple[list[Tensor], Hashable]:
         """Every tensor that the step may use or change, and the switches that change the step."""
-        tensors = [tensor for tensor in self._run.tensors() if tensor.is_xla]
+        tensors = [tensor for tensor in self._run.tensors() if not tensor.is_cpu]
         modes = [t.requires_grad for t in tensors] + [m.training for m in self._run.submodules]
         tensors += self._sums.values()
         for plan in plans:

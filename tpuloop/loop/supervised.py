@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tpuloop.data.batches import map_leaves
 from tpuloop.errors import Error
-from tpuloop.gradients import Loss
+from tpuloop.loop.gradients import Loss
 
 UNSCORED = -100  # the label that torch and Transformers leave out of a loss
 

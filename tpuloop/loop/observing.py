@@ -8,8 +8,8 @@ from pathlib import Path
 from tpuloop.checkpoint.storage import Storage
 from tpuloop.data.batches import Packed
 from tpuloop.data.padding import PadCollate
+from tpuloop.loop.run import Run
 from tpuloop.report.diagnostics import XlaDiagnostics, data_warning
-from tpuloop.run import Run
 
 _SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little about later ones
 

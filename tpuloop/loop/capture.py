@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.checkpoint.snapshot import Item, state_of
-from tpuloop.gradients import parameters_of
-from tpuloop.run import Run
+from tpuloop.loop.gradients import parameters_of
+from tpuloop.loop.run import Run
 
 
 def items(run: Run) -> dict[str, Item]:

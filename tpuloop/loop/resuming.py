@@ -2,13 +2,14 @@
 
 import dataclasses
 
-from tpuloop import changes, plan, schedule
+from tpuloop import schedule
 from tpuloop.checkpoint.folder import Name, RunFolder
 from tpuloop.checkpoint.manifest import MANIFEST, About, Damaged
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.errors import ConfigError
-from tpuloop.restoring import Restore
-from tpuloop.run import Run
+from tpuloop.loop import changes, plan
+from tpuloop.loop.restoring import Restore
+from tpuloop.loop.run import Run
 from tpuloop.runtime import phases
 
 
@@ -36,9 +37,11 @@ class Origin:
                 if problems := [each for each in run.ranks.gather(problem) if each]:
                     self.damaged[name] = problems[0]
             if name not in self.damaged:
-                self.current = name
                 return self._opened[name]
         raise self.folder.none_usable(self.damaged)
+
+    def reject_newest(self, why: str) -> None:
+        self.damaged[next(name for name in self.names if name not in self.damaged)] = why
 
 
 def find_origin(run: Run, folder: RunFolder) -> Origin | None:
@@ -68,7 +71,7 @@ def restore(run: Run, origin: Origin, training: bool) -> tuple[Checkpoint, list[
             restoring = Restore(run, checkpoint, training)
             restoring.fetch()
         except Damaged as error:
-            origin.damaged[origin.current] = str(error)
+            origin.reject_newest(str(error))
         else:
             break
     for name, why in origin.damaged.items():

@@ -1,0 +1,1 @@
+"""The parts of `Engine`: starting up, stepping, evaluating and saving."""
