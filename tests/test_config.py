@@ -115,6 +115,8 @@ BOMB = "params:\n  a0: &a0 [x, x]\n" + "".join(
         ("seed: 1\nseed: 2", "line 5: `seed` was already set on line 4"),
         ("log:\n\tevery_steps: 1", "line 5: YAML does not allow a tab"),
         ("params: [1", "line 4"),
+        ("log:\n  every_step: 1", "line 5: log.every_step is not a setting"),
+        ("seed: '0'", "line 4: seed should be a valid integer"),
         ("params: !!python/object/apply:os.getcwd []", "line 4: could not determine a constructor"),
         ("params: " + "[" * 5000, "nest more than 32 deep"),
         ("params: &a {b: *a}", "nest more than 32 deep"),
@@ -127,6 +129,11 @@ BOMB = "params:\n  a0: &a0 [x, x]\n" + "".join(
 def test_a_bad_file_is_refused_with_its_line_and_cause(text, message):
     with pytest.raises(tpuloop.ConfigError, match=message):
         read(MINIMAL + text, encoding="latin-1")
+
+
+def test_a_no_break_space_from_a_web_page_is_pointed_out():
+    with pytest.raises(tpuloop.ConfigError, match="no-break space"):
+        read("seed:\xa00\n" + MINIMAL)
 
 
 def test_modules_beside_the_config_are_importable():

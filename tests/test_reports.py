@@ -124,6 +124,9 @@ def test_on_xla_each_cause_of_slowness_is_warned_about_once():
             with contextlib.redirect_stderr(io.StringIO()) as err:
                 Slow(config(device="xla", run_dir=why, params={"why": why}, **data)).fit()
             said[why] = [line for line in err.getvalue().splitlines() if "warning" in line]
+        with contextlib.redirect_stderr(io.StringIO()) as err:  # replay reads constants back itself
+            fit("train.steps=300", "train.compile=true", device="xla", log__every_steps=100)
+        assert "warning" not in err.getvalue()
         return said
 
     said = isolated(train)

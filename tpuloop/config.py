@@ -183,7 +183,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], *overrides: 
     except pydantic.ValidationError as error:
         # A misspelt key comes first: it is often why another is missing.
         problems = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise ConfigError(_explain(problems[0])) from None
+        where = _where(source, [str(part) for part in problems[0]["loc"]], overrides)
+        raise ConfigError(where + _explain(problems[0])) from None
 
 
 def settings(section: Any) -> Any:
@@ -226,6 +227,15 @@ def _refuse_interpolation(value: Any, key: str) -> None:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
             _refuse_interpolation(item, f"{key}.{name}" if key else str(name))
+
+
+def _where(source: Any, path: Sequence[str], overrides: Sequence[str]) -> str:
+    """The file and line that set a key, unless an override had a hand in it."""
+    overridden = (assignment.partition("=")[0].split(".") for assignment in overrides)
+    if isinstance(source, Mapping) or any(all(map(str.__eq__, path, key)) for key in overridden):
+        return ""
+    line = config_file.line_of(Path(source).expanduser(), path)
+    return f"{source}, line {line}: " if line else ""
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

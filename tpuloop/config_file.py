@@ -1,6 +1,7 @@
 """YAML text to plain values and back, and `key=value` overrides."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -75,6 +76,8 @@ def parse(data: str | bytes, source: str) -> Any:
         problem = " ".join(filter(None, [error.context, error.problem]))
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
+        elif mark and "\xa0" in _text_of_line(data, mark.line) + _text_of_line(data, mark.line - 1):
+            problem += " (a no-break space on this line or the one before may be why)"
         raise ConfigError(f"{where}: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(
@@ -83,6 +86,18 @@ def parse(data: str | bytes, source: str) -> Any:
         ) from None
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from None
+
+
+def line_of(path: Path, keys: Sequence[str]) -> int | None:
+    """The line on which a file that has been read sets a nested key, if it does."""
+    node, line = yaml.compose(path.read_bytes(), _Loader), None
+    for name in keys:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        found = [(key.start_mark.line + 1, value) for key, value in pairs if key.value == name]
+        if not found:
+            return None
+        line, node = found[0]
+    return line
 
 
 def dump(values: dict[str, Any]) -> str:
@@ -111,6 +126,11 @@ def override(values: dict[str, Any], assignment: str, text_keys: tuple[str, ...]
         elif isinstance(node, dict) and node.get(slot) is None:
             node[slot] = {}
         node = node[slot]
+
+
+def _text_of_line(data: str | bytes, number: int) -> str:
+    text = data if isinstance(data, str) else data.decode(errors="replace")
+    return "".join(text.splitlines()[max(number, 0) : number + 1])
 
 
 def _check_graph(root: yaml.Node) -> None:

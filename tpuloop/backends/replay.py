@@ -55,7 +55,8 @@ class Replay:
         if not self.refused and not self.one_off:
             try:
                 self._check_behaviour(before)
-                self._compare(trace.capture(), work.key, step)
+                with xla_counters.our_own_reads():
+                    self._compare(trace.capture(), work.key, step)
                 return trace.run(), trace.notes
             except NotReplayable as why:
                 if known and known.checks >= WARM_UP:

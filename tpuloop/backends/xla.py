@@ -129,12 +129,16 @@ class XlaOverHost(Xla):
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         self.cut()
-        super().reduce_gradients(parameters)
+        with xla_counters.our_own_reads():
+            super().reduce_gradients(parameters)
 
     def average(self, tensor: Tensor) -> Tensor:
-        self.cut()
-        return super().average(tensor.cpu()).to(tensor.device)
+        return super().average(self._on_host(tensor)).to(tensor.device)
 
     def _first_replicas(self, tensor: Tensor) -> Tensor:
+        return super()._first_replicas(self._on_host(tensor)).to(tensor.device)
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
         self.cut()
-        return super()._first_replicas(tensor.cpu()).to(tensor.device)
+        with xla_counters.our_own_reads():
+            return tensor.cpu()

@@ -1,10 +1,13 @@
 """What XLA has done so far, from torch_xla's own metrics."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch_xla.debug.metrics as metrics
 
 _HOST_READ = "aten::_local_scalar_dense"  # .item()
+_excused = 0
 
 
 class Counts(NamedTuple):
@@ -25,6 +28,19 @@ def read() -> Counts:
     names = metrics.counter_names()
     on_host = {name: metrics.counter_value(name) for name in names if name.startswith("aten::")}
     _, nanoseconds, *_ = metrics.metric_data("CompileTime") or (0, 0)
-    transfers, *_ = metrics.metric_data("TransferFromDeviceTime") or (0,)
-    reads = transfers + on_host.pop(_HOST_READ, 0)
+    reads = _transfers() + on_host.pop(_HOST_READ, 0)
     return Counts(nanoseconds / 1e9, reads, metrics.counter_value("MarkStep") or 0, on_host)
+
+
+@contextlib.contextmanager
+def our_own_reads() -> Iterator[None]:
+    """Transfers in here are tpuloop's, and no fault of the user's step."""
+    global _excused
+    before = _transfers()
+    yield
+    _excused += _transfers() - before
+
+
+def _transfers() -> int:
+    count, *_ = metrics.metric_data("TransferFromDeviceTime") or (0,)
+    return count - _excused

@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpuloop import backends, config_file
 from tpuloop.checkpoint.folder import RunFolder
 from tpuloop.checkpoint.launch import CONFIG, Launch, Lock, check_is_ours
-from tpuloop.checkpoint.manifest import About, jsonable
+from tpuloop.checkpoint.manifest import About
 from tpuloop.checkpoint.reading import Checkpoint
 from tpuloop.config import Config, settings
 from tpuloop.errors import ConfigError, Error, Interrupted
-from tpuloop.loop import building, plan, resuming, saving
-from tpuloop.loop.changes import differences
+from tpuloop.loop import building, hosts, plan, resuming, saving
 from tpuloop.loop.observing import Observer
 from tpuloop.loop.recording import Recorder
 from tpuloop.loop.run import Run
 from tpuloop.process import interactive
 from tpuloop.report import summary
 from tpuloop.runtime import phases
-from tpuloop.runtime.ranks import Ranks, launched
+from tpuloop.runtime.ranks import Ranks
 from tpuloop.runtime.requests import Requests
 from tpuloop.runtime.signals import Signals
 from tpuloop.runtime.supervisor import supervised
@@ -33,8 +30,6 @@ from tpuloop.runtime.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from tpuloop.engine import Engine
-
-_SHARED_DISK_LAG_S = 5
 
 
 @contextlib.contextmanager
@@ -78,13 +73,13 @@ def _connected(engine: Engine, config: Config) -> Iterator[Run]:
     with Watchdog(timeout_s) as watchdog:
         ranks = Ranks.join(timeout_s, cuda=backends.resolve(config.device)[0] == "cuda")
         watchdog.watch(ranks)
-        _check_processes(config)
-        _check_configs_match(config, ranks)
+        hosts.check_processes(config)
+        hosts.check_configs(config, ranks)
         backend = backends.open_backend(config.device, config.parallel.shard, ranks.group)
         if backend.group is not ranks.group:  # a pod's hosts meet through the TPU's runtime
             ranks = Ranks.join(timeout_s)
             watchdog.watch(ranks)
-            _check_configs_match(config, ranks)
+            hosts.check_configs(config, ranks)
 
         plan.check_batch_size(config.data.batch_size, config.train.accumulate, backend.chips)
         if config.train.precision not in backend.precisions:
@@ -104,8 +99,8 @@ def _build(engine: Engine, run: Run, origin: resuming.Origin | None) -> None:
     run.watchdog.phase(phases.BUILDING, bounded=False)
     building.build(engine, run, saved)
     resuming.set_length(run, saved.manifest if saved else About(step=0))
-    _check_equal(run.ranks, "the length of data.train", run.length)
-    _check_equal(run.ranks, "what is tracked", sorted(run.state._objects()))
+    hosts.check_equal(run.ranks, "the length of data.train", run.length)
+    hosts.check_equal(run.ranks, "what is tracked", sorted(run.state._objects()))
 
 
 def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
@@ -115,7 +110,7 @@ def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
         lock.acquire(create=False)  # a live run is refused before the slow work
     origin = resuming.find_origin(run, folder)
     if origin is not None and origin.own:
-        _check_all_see(run, folder, origin)
+        hosts.check_all_see(run, folder, origin)
     _build(engine, run, origin)
     saving.check_can_save(run)
     checkpoint, news = resuming.restore(run, origin, training=True) if origin else (None, [])
@@ -127,11 +122,7 @@ def _prepare(engine: Engine, run: Run, folder: RunFolder, lock: Lock) -> None:
     launch = _claim(run, folder, lock)
     # Until that claim, an earlier launch was free to save. Now it is not, so look once more.
     again = resuming.find_origin(run, folder)
-    if (
-        again
-        and again.own
-        and (origin is None or (origin.own, origin.names) != (True, again.names))
-    ):
+    if again and again.own and (origin is None or not origin.own or origin.names != again.names):
         origin = again
         checkpoint, news = resuming.restore(run, origin, training=True)
     if run.recorder:
@@ -153,27 +144,8 @@ def _claim(run: Run, folder: RunFolder, lock: Lock) -> Launch:
         launch = Launch.take(folder)
         ticket = launch.number, launch.token
     launch = Launch(folder, *run.ranks.first(ticket))
-    _wait_to_see(run, folder, launch.is_visible)
+    hosts.wait_to_see(run, folder, launch.is_visible)
     return launch
-
-
-def _check_all_see(run: Run, folder: RunFolder, origin: resuming.Origin) -> None:
-    """A host with a disk of its own would take the missing checkpoints for damaged ones."""
-    if run.ranks.size > 1:
-        _wait_to_see(run, folder, lambda: folder.survey().committed == origin.names)
-
-
-def _wait_to_see(run: Run, folder: RunFolder, sees: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SHARED_DISK_LAG_S
-    while not (seen := run.ranks.rank == 0 or sees()) and time.monotonic() < deadline:
-        run.watchdog.beat()
-        time.sleep(0.2)
-    blind = [rank for rank, each in enumerate(run.ranks.gather(seen)) if not each]
-    if blind:
-        raise ConfigError(
-            f"run_dir: rank {blind[0]} does not see the files that rank 0 sees in {folder.url}. "
-            "All hosts must share it: use a bucket or a shared file system."
-        )
 
 
 @contextlib.contextmanager
@@ -225,29 +197,3 @@ def _introduce(run: Run, checkpoint: Checkpoint | None, news: list[str]) -> None
         say(f"Resumed at step {run.state.step} from {checkpoint.url}")
         for line in news:
             say(f"  {line}")
-
-
-def _check_processes(config: Config) -> None:
-    wanted, started = config.parallel.processes, os.environ.get("LOCAL_WORLD_SIZE")
-    if launched() and wanted != 1 and str(wanted) != started:
-        raise ConfigError(
-            f"parallel.processes is {wanted}, but torchrun started {started} on this host. "
-            "Leave it at 1 under torchrun."
-        )
-
-
-def _check_configs_match(config: Config, ranks: Ranks) -> None:
-    first, *others = ranks.gather(jsonable(settings(config)))
-    for rank, other in enumerate(others, 1):
-        for change in differences("", first, other):
-            raise ConfigError(
-                f"the ranks' configs differ: {change.key} is {change.before} on rank 0, "
-                f"but {change.now} on rank {rank}"
-            )
-
-
-def _check_equal(ranks: Ranks, what: str, value: object) -> None:
-    first, *others = ranks.gather(value)
-    for rank, other in enumerate(others, 1):
-        if other != first:
-            raise ConfigError(f"{what} differs: {first} on rank 0, but {other} on rank {rank}")

@@ -123,15 +123,13 @@ class _ReadFinder(TorchFunctionMode):
         return result
 
 
-def _users_line() -> str:
-    """The innermost line outside torch, or failing that, inside it."""
+def _users_line() -> str | None:
+    """The innermost line outside torch, or failing that, inside it. None if the read is ours."""
     ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frames = traceback.extract_stack()
-    last_of_ours = max(n for n, f in enumerate(frames[:-2]) if f.filename.startswith(ours))
-    called = frames[last_of_ours + 1 : -2] or frames[-3:-2]
+    frames = traceback.extract_stack()[:-2]
+    called = frames[max(n for n, f in enumerate(frames) if f.filename.startswith(ours)) + 1 :]
     outside = [f for f in called if not f.filename.startswith(os.path.dirname(torch.__file__))]
-    frame = (outside or called)[-1]
-    return f"{frame.filename}, line {frame.lineno}"
+    return next((f"{f.filename}, line {f.lineno}" for f in reversed(outside or called)), None)
 
 
 def data_warning(seconds: Mapping[str, float], steps: int, workers: int) -> str | None:
