@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Where there is a TPU, XLA needs libtpu too.
 XLA := $(shell $(PYTHON) -I tpuloop/backends/tpu.py)
+# uv compiles nothing, and importing torch from source takes four times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-current lint bench storm
 
@@ -26,9 +28,11 @@ bench: .venv-bench/installed
 storm: .venv/installed
 	.venv/bin/python tests/storm.py
 
+# uv, because pip's resolver spends many minutes on the bucket clients' pins.
 .venv/installed: setup.py
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet -e ".[$(XLA),dev]"
+	.venv/bin/python -m pip install --quiet uv
+	.venv/bin/uv pip install --quiet --python .venv/bin/python -e ".[$(XLA),dev]"
 	touch $@
 
 .venv-current/installed: setup.py
@@ -36,7 +40,7 @@ storm: .venv/installed
 	.venv-current/bin/python -m pip install --quiet torch==2.13.0 -e ".[test]"
 	touch $@
 
-.venv-bench/installed: setup.py
+.venv-bench/installed: .venv/installed
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet -e ".[xla]" accelerate transformers lightning
+	.venv/bin/uv pip install --quiet --python .venv-bench/bin/python -e ".[xla]" accelerate transformers lightning
 	touch $@

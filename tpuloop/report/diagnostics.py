@@ -135,7 +135,7 @@ def _users_line() -> str | None:
 def data_warning(seconds: Mapping[str, float], steps: int, workers: int) -> str | None:
     """`seconds` is where the time of the last `steps` steps went."""
     data, total = seconds.get("data", 0), seconds.get("data", 0) + seconds.get("training", 0)
-    if steps < 20 or total < 2 or data < 0.6 * total:
+    if steps < 20 or data < max(2, 0.6 * total, 0.005 * steps):  # workers cost milliseconds too
         return None
     return (
         f"the loop spends {data / total:.0%} of its time waiting for data. "
