@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 
-from harness import assert_same_run, cli, job, rows, start
+from harness import TIMEOUT, assert_same_run, cli, job, rows, start
 
 LAYOUTS = {
     "cpu": ["data.workers=1"],
@@ -19,6 +19,7 @@ LAYOUTS = {
     "2 ranks": ["parallel.processes=2"],
 }
 STEPS_A_KILL = 8
+LONG = {"cpu": 60, "xla": 20, "2 ranks": 20}  # kills at the least
 
 
 def weather(layout, kills, seed):
@@ -28,15 +29,16 @@ def weather(layout, kills, seed):
     command = "train", name, *LAYOUTS[layout]
     cli(*command, "run_dir=straight").ok()
 
-    chance, done = random.Random(seed), 0
+    chance, done, start_up_s = random.Random(seed), 0, 0.5
     while True:
-        child = start(*command)
-        # Launches are mostly imports, so count from a sign of life: start-up, or some steps.
-        lines = chance.choice([0, *range(1, STEPS_A_KILL)])
-        delay = chance.uniform(0, 0.5 if lines == 0 else 0.02)
+        child, began = start(*command), time.monotonic()
+        # Launches are mostly start-up, so aim at that only sometimes, and otherwise count steps.
+        lines = chance.randrange(STEPS_A_KILL)
         while child.process.is_alive() and child.text().count(": loss") < lines:
             time.sleep(0.001)
-        time.sleep(delay)
+            assert time.monotonic() < began + TIMEOUT
+        start_up_s = time.monotonic() - began if lines else start_up_s
+        time.sleep(chance.uniform(0, 0.02 if lines else start_up_s))
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         result = child.wait()
@@ -54,4 +56,7 @@ if __name__ == "__main__":
     for layout in sys.argv[1:] or LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            print(f"{layout}: bit-identical after {weather(layout, 40, seed=1)} kills", flush=True)
+            kills = weather(layout, LONG[layout], seed=1)
+            print(
+                f"{layout}: {STEPS_A_KILL * LONG[layout]} steps, bit-identical after {kills} kills"
+            )

@@ -127,14 +127,14 @@ def test_fit_puts_the_handlers_back(monkeypatch):
     def mine(*_):
         raise AssertionError("the loop should have had this signal")
 
-    before = signal.signal(signal.SIGTERM, mine)
+    before, on_ctrl_c = signal.signal(signal.SIGTERM, mine), signal.getsignal(signal.SIGINT)
     try:
         monkeypatch.setenv("FAULT", "term step 3")
         with pytest.raises(SystemExit) as stopped:
             fit()
         assert stopped.value.code == 143 and saved_steps() == [3]
         assert signal.getsignal(signal.SIGTERM) is mine
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is on_ctrl_c
     finally:
         signal.signal(signal.SIGTERM, before)
 
