@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import multiprocessing.connection
 import os
 import signal
 import sys
@@ -101,6 +102,14 @@ def _workers(source: Source, starts: Iterable[int], count: int, pin: bool) -> It
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:
         yield iterator
+    except (OSError, EOFError) as error:  # how a death shows when a batch was on its way
+        sentinels = {worker.sentinel: worker for worker in iterator._workers}
+        for ended in multiprocessing.connection.wait(list(sentinels), timeout=2):
+            raise DataError(
+                f"DataLoader worker (pid {sentinels[ended].pid}) died. "
+                "If memory ran out, lower data.workers."
+            ) from error
+        raise
     finally:
         iterator._shutdown_workers()
         for worker in iterator._workers:
