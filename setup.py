@@ -1,6 +1,11 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+INIT = (HERE / "tpuloop/__init__.py").read_text(encoding="utf-8")
+(VERSION,) = re.findall(r'^__version__ = "(.+?)"', INIT, re.MULTILINE)
 
 HAS_XLA_WHEEL = (
     "sys_platform == 'linux' and platform_machine == 'x86_64' and python_version < '3.14'"
@@ -9,9 +14,9 @@ XLA_TORCH = ["torch==2.9.0", "torchvision==0.24.0"]
 
 setup(
     name="tpuloop",
-    version="0.1.0",
+    version=VERSION,
     description="A PyTorch training loop for TPUs that resumes bit for bit after any kill",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["tpuloop*"]),
@@ -59,6 +64,7 @@ setup(
             "lightning",
             "peft",
             "torchdata",
+            "torchmetrics",
         ],
     },
 )
