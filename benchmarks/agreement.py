@@ -5,16 +5,19 @@ import time
 from pathlib import Path
 
 from checkpoints import Heavy, heavy, quietly, scratch
+from workloads import part
+
+from tpuloop.distributed.control import Control
 
 CALLS = 2000
 
 
 class Agreeing(Heavy):
     def after_step(self):
-        times = []
+        control, times = part(self, Control), []
         for _ in range(CALLS):
             began = time.perf_counter()
-            self._run.requests.agree()
+            control.agree()
             times.append(time.perf_counter() - began)
         Path(self.config.run_dir, f"seconds-{self.rank}").write_text(str(statistics.median(times)))
         self.request_stop()

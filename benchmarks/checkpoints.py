@@ -14,8 +14,11 @@ from pathlib import Path
 import torch
 from steps import ratio
 from torch import nn
+from workloads import part
 
 import tpuloop
+from tpuloop.report.metrics import encode_row
+from tpuloop.training.checkpointer import Checkpointer
 
 ROUNDS = 9
 
@@ -66,8 +69,8 @@ def save_and_load(folder, mb, rounds):
     engine, plain = heavy(folder, mb), Path(folder, "plain.pt")
     times = {name: [] for name in ("stall", "commit", "load", "save", "fsync", "torch_load")}
     for state in engine.steps():
-        saver = engine._run.saver
-        stall = timed(saver.save)
+        saver = part(engine, Checkpointer)
+        stall = timed(lambda: saver.save(state, lambda: None))  # noqa: B023
         commit = stall + timed(saver.wait)
         with plain.open("wb") as file:
             save = timed(lambda: torch.save(state.model.state_dict(), file))  # noqa: B023
@@ -117,7 +120,7 @@ def resume_times(folder):
         engine = heavy(path, 0)
         for state in engine.steps():
             for logged in range(10, step + 1, 10):
-                engine._run.recorder.record(logged, {"train/loss": 1 / 3, "train/lr": 1 / 7})
+                state.history += encode_row(logged, {"train/loss": 1 / 3, "train/lr": 1 / 7})
             state.step, state.samples = step, step * 32
             engine.request_stop()
     return zip(

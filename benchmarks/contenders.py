@@ -69,6 +69,7 @@ def openxla(*arguments):
 
 def tpuloop_plain(model, data, batch, device, turn, compiled=False):
     import tpuloop
+    from tpuloop.distributed.control import Control
 
     config = {
         "run_dir": tempfile.mkdtemp(dir=os.environ.get("BENCH_SCRATCH")),
@@ -82,12 +83,14 @@ def tpuloop_plain(model, data, batch, device, turn, compiled=False):
         "parallel": {"timeout_s": ENDLESS},
     }
 
-    class Timed(tpuloop.Engine):
-        def _conclude(self, run):  # a public hook would add its seeding to what is measured
-            turn()
-            return super()._conclude(run)
+    agree = Control.agree
 
-    Timed(config).fit()
+    def agree_after_turn(control):  # a public hook would add its seeding to what is measured
+        turn()
+        return agree(control)
+
+    Control.agree = agree_after_turn
+    tpuloop.Engine(config).fit()
 
 
 def tpuloop_compiled(*arguments):

@@ -46,3 +46,8 @@ def build(name):
     data = TensorDataset(inputs, torch.randint(10, (SAMPLES,)))
     batch = {"mlp": BATCH, "transformer": 4, "wide": 512}[name]
     return globals()[name](), data, batch
+
+
+def part(engine, kind):
+    """One of a running engine's parts, to time it alone."""
+    return next(value for value in vars(engine).values() if isinstance(value, kind))

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -114,8 +115,23 @@ class Job(tpuloop.Engine):
         here = [hook, str(self.state.step), str(self.rank)]
         if where and where == here[: len(where)]:
             os.environ["FAULT"] = "none"
-            self._run.saver._writer.wait()  # so that tests know which checkpoint is the last
+            finish_saving()  # so that tests know which checkpoint is the last
             ACTIONS[action](self)
+
+
+def finish_saving():
+    for thread in threading.enumerate():
+        if thread.name == "tpuloop-writer":
+            thread.join()
+
+
+def is_sharded(tensor):
+    """By torch's and torch_xla's own account."""
+    if tensor.device.type == "xla":
+        from torch_xla.distributed.spmd import wrap_as_sharded_tensor
+
+        return "devices=" in wrap_as_sharded_tensor(tensor).sharding_spec
+    return hasattr(tensor, "placements") and tensor.placements[0].is_shard()
 
 
 def _pause(_engine):
@@ -150,7 +166,7 @@ class Witness(Job):
             state = {"model": self.state.model.state_dict(), **self.state.optimizer.state_dict()}
             whole = torch.utils._pytree.tree_map_only(torch.Tensor, _whole, state)
             sharded = {
-                name: [self._run.backend.is_sharded(t) for t in (p, *self.moments(p))]
+                name: [is_sharded(t) for t in (p, *self.moments(p))]
                 for name, p in self.state.model.named_parameters()
             }
             if self.rank == 0:

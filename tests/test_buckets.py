@@ -183,10 +183,7 @@ def test_a_later_launch_takes_over_and_the_earlier_one_commits_nothing_more(buck
 
 def test_a_large_file_goes_up_and_comes_back_in_pieces(bucket):
     def round_trip():
-        from tpuloop.checkpoint import bucket as module
-
-        module._PIECE = 5 * 2**20
-        data = bytes(range(256)) * (11 * 2**12)
+        data = bytes(range(256)) * (33 * 2**12)  # 33 MiB, and 32 are moved at a time
         storage = open_storage(url)
         storage.write("big", [data[:100], memoryview(data)[100:]])
         return storage.read("big", len(data)) == data

@@ -92,7 +92,7 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
         if "shard" in case:
             moments = engine.state.optimizer.state[model.head.weight]
             tensors = model.head.weight, moments["exp_avg"]
-            assert all(map(engine._run.backend.is_sharded, tensors))
+            assert all(map(jobs.is_sharded, tensors))
         return engine.traces
 
     env = {"CPU_NUM_DEVICES": devices}

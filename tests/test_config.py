@@ -9,7 +9,7 @@ from harness import cli, config, fit, job, python
 
 import tpuloop
 from tpuloop import cli as command_line
-from tpuloop.config import load_config
+from tpuloop.config.loader import load_config
 
 pytestmark = pytest.mark.core
 

@@ -1,5 +1,6 @@
 """No instant of a save or a prune is a bad one to die at."""
 
+import builtins
 import contextlib
 import itertools
 import os
@@ -41,13 +42,18 @@ class Frozen(WithTokenizer):
 
         for name in ("fsync", "replace", "unlink", "rmdir"):
             setattr(os, name, around(getattr(os, name)))
-        write = Disk._write
+        real_open = builtins.open
 
-        def torn(disk, path, chunks, mode):
-            write(disk, path, [bytes(chunks[0])[:5]], mode)
-            return write(disk, path, chunks, "wb")
+        def torn(path, mode="r", *arguments, **keywords):
+            """Each file is first seen with only a few bytes in it."""
+            file = real_open(path, mode, *arguments, **keywords)
+            if mode in ("wb", "xb") and Path(path).is_relative_to(Path("run").absolute()):
+                os.pwrite(file.fileno(), b"torn!", 0)
+                freeze()
+                file.truncate(0)
+            return file
 
-        Disk._write = torn
+        builtins.open = torn
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -21,7 +21,7 @@ from harness import (
 )
 
 import tpuloop
-from tpuloop.checkpoint.loading import find
+from tpuloop.checkpoint.load import find
 from tpuloop.cli import main
 
 pytestmark = pytest.mark.core

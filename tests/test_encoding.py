@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import tpuloop
 from tpuloop.checkpoint.encoding import encode
-from tpuloop.checkpoint.reading import Checkpoint
+from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.slices import raw
 
 pytestmark = pytest.mark.core

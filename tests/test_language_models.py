@@ -9,7 +9,7 @@ import torch
 from harness import ROOT, checkpoints, cli, fit, isolated, python, rows
 
 import tpuloop
-from tpuloop.config import load_config
+from tpuloop.config.loader import load_config
 
 NO_XLA = {"USE_TORCH_XLA": 0}
 

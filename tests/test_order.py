@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tpuloop.data.order import sample_indices
-from tpuloop.data.seeding import Purpose, seed_host
-from tpuloop.data.sources import sample_seeds
+from tpuloop.data.seeding import Purpose, sample_seeds, seed_host
 
 pytestmark = pytest.mark.core
 

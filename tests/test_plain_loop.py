@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import default_collate
 
 import tpuloop
-from tpuloop.backends.eager import Eager
+from tpuloop.backends.device import TRAITS
 from tpuloop.errors import Error
 
 pytestmark = pytest.mark.core
@@ -231,7 +231,8 @@ def test_bf16_computes_in_half_and_keeps_full_weights(device):
 def test_fp16_has_a_scaler_that_is_checkpointed(where, monkeypatch):
     if where == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(Eager, "precisions", ("fp16",))  # torch's scaler runs on the CPU too
+    # The CPU refuses fp16, but torch's scaler runs there too.
+    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(precisions=("fp16",)))
 
     class Overflows(SeesDtype):
         def loss(self, batch):

@@ -26,8 +26,8 @@ from harness import (
 )
 
 import tpuloop
-from tpuloop.checkpoint.folder import Name
 from tpuloop.checkpoint.retention import Retention
+from tpuloop.checkpoint.run_folder import Name
 from tpuloop.cli import main
 
 pytestmark = pytest.mark.core

@@ -11,7 +11,7 @@ from harness import ROOT, execute, python, rows
 
 import tpuloop
 from tpuloop.cli import main
-from tpuloop.config import keys
+from tpuloop.config.schema import keys
 
 SETTINGS = """
 run_dir seed device engine init_from init_skip init_prefix resume_from model optimizer scheduler

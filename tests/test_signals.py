@@ -142,14 +142,14 @@ def test_fit_puts_the_handlers_back(monkeypatch):
 class SkewedClock(jobs.Job):
     """Only the last rank's clock runs, at a minute a step."""
 
-    def build_model(self):
-        from tpuloop.loop import run, saving
-
-        start = time.monotonic()
-        fast = self.rank == self.world_size - 1
-        clock = type("Clock", (), {"monotonic": lambda: start + 60 * self.state.step * fast})
-        run.time = saving.time = clock
-        return super().build_model()
+    def fit(self):
+        fast = os.environ["RANK"] == "1"
+        real, start = time.monotonic, time.monotonic()
+        time.monotonic = lambda: start + 60 * self.state.step * fast
+        try:
+            return super().fit()
+        finally:
+            time.monotonic = real
 
 
 def test_timed_saves_and_the_time_limit_are_agreed_between_ranks():

@@ -1,6 +1,7 @@
 """Weights in and out: init_from with files that other tools really wrote, and export."""
 
 import argparse
+import collections
 import os
 import shutil
 import sys
@@ -42,6 +43,11 @@ WRITERS = {
     "nested": lambda state, path: torch.save(
         {"epoch": 3, "net": state, "args": argparse.Namespace(a=1)}, path
     ),
+    # torch.load(weights_only=True) refuses these two, whatever classes it is told to allow.
+    "beside containers": lambda state, path: torch.save(
+        {"net": state, "history": collections.defaultdict(list, a=collections.deque([1]))}, path
+    ),
+    "protocol 4": lambda state, path: torch.save(state, path, pickle_protocol=4),
 }
 
 

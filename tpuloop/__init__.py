@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tpuloop.checkpoint.loading import load
+    from tpuloop.backends.recompute import recompute
+    from tpuloop.checkpoint.load import load
+    from tpuloop.config.targets import instantiate
     from tpuloop.data.padding import PadCollate
     from tpuloop.engine import Engine
     from tpuloop.errors import CheckpointError, ConfigError
-    from tpuloop.recomputing import recompute
     from tpuloop.schedule import WarmupDecay
     from tpuloop.standalone import Batches, Checkpoints
     from tpuloop.state import State
-    from tpuloop.targets import instantiate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches",
@@ -42,9 +42,9 @@ _HOMES = {
     "PadCollate": "data.padding",
     "State": "state",
     "WarmupDecay": "schedule",
-    "instantiate": "targets",
-    "load": "checkpoint.loading",
-    "recompute": "recomputing",
+    "instantiate": "config.targets",
+    "load": "checkpoint.load",
+    "recompute": "backends.recompute",
 }
 
 

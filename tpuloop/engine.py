@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import os
 import weakref
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,22 +14,38 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import backends, targets
-from tpuloop.config import Config, load_config
-from tpuloop.data.batches import Packed
+from tpuloop.backends import Backend
+from tpuloop.backends.compiler import Update, UpdateHooks
+from tpuloop.config import targets
+from tpuloop.config.loader import ConfigSource, load_job
+from tpuloop.config.schema import Config
+from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.seeding import Purpose
+from tpuloop.distributed.control import Control
+from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, Error
-from tpuloop.loop import building, evaluation, feeding, saving, startup, supervised, updating
-from tpuloop.loop.gradients import Loss, scalar
-from tpuloop.loop.run import Run
 from tpuloop.process import warn
-from tpuloop.runtime.ranks import launched
-from tpuloop.runtime.supervisor import supervise
-from tpuloop.schedule import watches_metric
+from tpuloop.report.console import Console
+from tpuloop.report.reporter import Reporter
+from tpuloop.report.trackers import Trackers
+from tpuloop.schedule import step_on_metric, step_scheduler
 from tpuloop.state import State
+from tpuloop.training import build, default_loss, launch, policy
+from tpuloop.training.checkpointer import Checkpointer
+from tpuloop.training.evaluate import Evaluator, means
+from tpuloop.training.scalars import Loss
+from tpuloop.training.step import Stepper
 
 Module = TypeVar("Module", bound=nn.Module)
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class _NotStarted:
+    """Stands for one of an engine's parts until a launch has built it."""
+
+    def __get__(self, engine: Engine | None, _owner: type) -> Any:
+        if engine is None:
+            return self
+        raise Error("the engine has not started: use this in a hook, or after fit()")
 
 
 class Engine:
@@ -40,107 +55,123 @@ class Engine:
     every rank. Creating an engine touches no device and no run folder.
     """
 
+    # The loop. Private names have two underscores, so that a subclass's own cannot replace them.
+
+    def __loop(self, feed: Feed, update: Update, hand_over: bool) -> Generator[State]:
+        config, state, backend = self.config, self.state, self.__backend
+        stepper, reporter = self.__stepper, self.__reporter
+
+        with contextlib.closing(feed.steps(state, backend.to_device)) as steps:  # MpDeviceLoader
+            going = state.step == 0 or self.__between_steps()  # a resume may owe an eval
+            while going and (step := next(steps, None)):
+                with reporter.step(step.micro_batches), stepper.step():
+                    update.run(step.micro_batches)  # self.update, or its replayed graph
+                    step_scheduler(state.scheduler)
+                    state.advance(step.cursor)  # the step count and the data position, at once
+                    if _overrides(self, "after_step"):
+                        backend.seed(Purpose.AFTER_STEP, state.step)
+                        self.after_step()
+                        self.__sync_after_user_code()
+                    elif update.needs_sync:
+                        backend.sync()  # XLA runs the step here
+
+                if policy.log_is_due(config.log, state):
+                    reporter.train(stepper.read())  # the only wait for the device
+                if self.__evaluator and policy.is_due(config.eval, state):
+                    state.progress.eval_pending = True
+                going = self.__between_steps()
+
+                if hand_over:  # to the body of a `for` over steps()
+                    self.__watchdog.phase(Phase.CALLER, bounded=False)
+                    backend.seed(Purpose.BETWEEN_STEPS, state.step)
+                    yield state
+                    self.__sync_after_user_code()
+                    going &= self.__between_steps()  # for what the caller has requested
+
+            if going:  # a stream's last epoch is over
+                state.progress.finished = "length"
+                self.__between_steps()
+
+    def __between_steps(self) -> bool:
+        """Evaluate, agree and save. Returns whether another step follows."""
+        config, state, checkpointer = self.config, self.state, self.__checkpointer
+        checkpointer.check(state)
+        if state.progress.eval_pending:
+            self.__evaluate()
+
+        requests = self.__control.agree()  # one answer on all ranks
+        state.progress.finished = policy.finish(config.eval, state, requests)
+        if self.__evaluator and policy.owes_closing_eval(state):
+            self.__evaluate()
+
+        decision = policy.decide(config.checkpoint, state, requests, checkpointer.is_saved)
+        if decision.save:
+            self.__stepper.read()  # refuses a step whose loss is not finite, logged or not
+            self.__reporter.count_compiles("training")
+            checkpointer.save(state, self.__reporter.flush)  # every rank joins
+            self.__control.restart_save_timer()
+        return decision.go_on
+
+    def __evaluate(self) -> None:
+        """Run the periodic eval if one is pending, or else the closing one."""
+        state, periodic = self.state, self.state.progress.eval_pending
+        assert self.__evaluator is not None
+        with self.__reporter.evaluating():
+            metrics = self.__evaluator.run(
+                state.modules(), self.summarize, self.__control.interrupted
+            )
+        if metrics is None:  # a signal cut it short, so the next launch owes it
+            return
+        state.metrics = metrics
+        state.progress = policy.after_eval(self.config.eval, state.progress, state.step, metrics)
+        if periodic and self.config.eval.best:
+            step_on_metric(state.scheduler, metrics[self.config.eval.best])
+        self.__reporter.eval(metrics)
+
+    # Running
+
     def __new__(cls, config: Any = None, *overrides: Any, **_: Any) -> Engine:
         if cls is Engine and config is not None:  # the config may name a subclass
-            cls = _named_engine(_read(config, *overrides))
+            cls = _named_engine(load_job(config, *overrides))
         return super().__new__(cls)
 
     def __init__(self, config: ConfigSource, *overrides: str) -> None:
-        self.config = _read(config, *overrides)
+        self.config = load_job(config, *overrides)
         self.state = State()
-        self._run: Run | None = None
-        self._live: Callable[[], Generator[State] | None] | None = None
         named = (self.config.engine or "Engine").rpartition(".")[2]
         if all(kind.__name__ != named for kind in type(self).__mro__):
             warn(f"the config's engine is {self.config.engine}, but {type(self).__name__} runs it")
 
-    # The loop
-
-    def _loop(self, hand_over: bool) -> Generator[State]:
-        with startup.training(self) as run, contextlib.closing(feeding.training(run)) as data:
-            update, state, first = updating.choose(self, run), self.state, self.state.step + 1
-            going = state.step == 0 or self._conclude(run)  # a resume may owe an eval
-            while going:
-                if (batches := next(data)) is None:  # a stream's last epoch is over
-                    run.progress.finished = "length"
-                    self._conclude(run)
-                    return
-                with run.observer.step(batches):
-                    self._step(run, update, batches)
-                if state.step == first:
-                    saving.check_can_save(run)
-                if state.step % self.config.log.every_steps == 0 or state.step == run.total_steps:
-                    run.log_step()
-                run.progress.eval_pending = run.eval_data is not None and run.is_due(
-                    self.config.eval
-                )
-                going = self._conclude(run)
-                if hand_over:
-                    run.hand_over()
-                    yield state
-                    run.cut_after_user_code()
-                    going &= self._conclude(run)  # for what the caller has requested
-
-    def _step(self, run: Run, update: updating.Update, batches: list[Packed]) -> None:
-        """The first half of a step: update, scheduler, after_step."""
-        scheduler = self.state.scheduler
-        run.begin_step(batches)
-        update(batches)
-        if scheduler is not None and not watches_metric(scheduler):
-            scheduler.step()
-        run.count_step()
-        if self._overrides("after_step"):
-            run.seed(Purpose.AFTER_STEP, self.state.step)
-            self.after_step()
-            run.cut_after_user_code()
-        elif update.leaves_work:
-            run.backend.cut()
-        run.end_step()
-
-    def _conclude(self, run: Run) -> bool:
-        """The second half: eval, decisions, save. Returns whether another follows."""
-        progress, saver = run.progress, run.saver
-        if progress.eval_pending:
-            evaluation.evaluate(run, self._score, self.summarize)
-        decision = run.decide()
-        unscored = run.eval_data is not None and progress.evaluated_step != self.state.step
-        if progress.finished and unscored:
-            evaluation.evaluate(run, self._score, self.summarize)
-
-        ends = decision.stop or progress.finished is not None
-        if decision.save or ((ends or saver.is_due()) and not saver.is_current()):
-            saver.save()
-        return not ends
-
-    # Running
-
     def fit(self) -> State:
         """Train to the end, or until a stop, and return the state once it is committed."""
-        if self._needs_launch():
-            self._launch()
-            startup.restored(self, on_cpu=True)
+        if launch.needs_processes(self.config):
+            launch.run_in_processes(self.config, functools.partial(Engine.fit, self))
+            self.__load()
         else:
-            self._train_here()
+            for _ in self.__start(hand_over=False):
+                pass
         return self.state
 
     def steps(self) -> Generator[State]:
         """Like `fit`, but yields the state after each step, with that step's eval and save."""
-        if self._needs_launch():
+        if launch.needs_processes(self.config):
             raise ConfigError(
                 "steps() cannot yield from other processes: use fit(), or start this script with "
                 "torchrun in place of parallel.processes"
             )
-        return self._open_loop(hand_over=True)
+        return self.__start(hand_over=True)
 
     def predict(self, dataset: Any, fn: Callable[[Any], Any] | None = None) -> dict[str, Any]:
         """`fn(batch)`, by default `metrics`, for every example: what `summarize` would get.
 
         Before `fit`, it uses the run's last checkpoint. Every rank must call it.
         """
-        run = self._run or startup.restored(self, on_cpu=self._needs_launch())
-        values = evaluation.collect(
-            run, building.check_dataset("dataset", dataset), fn or self._score
-        )
+        if self.__feed is None:
+            self.__load()
+        assert self.__feed is not None
+        feed = build.open_feed("dataset", dataset, self.__feed.options)
+        self.__console.announce_compile("the eval")
+        values = self.__new_evaluator(feed, fn or self.__score).collect(self.state.modules())
         assert values is not None
         return values
 
@@ -150,17 +181,17 @@ class Engine:
         """The dataset for "train", or for "eval", which may be None."""
         if split == "eval":
             return targets.build(self.config.data.eval, "data.eval")
-        return building.required(self.config.data.train, "data.train")
+        return build.required(self.config.data.train, "data.train")
 
     def build_model(self) -> nn.Module:
         """The model, on the CPU. The loop moves it."""
-        return building.required(self.config.model, "model")
+        return build.required(self.config.model, "model")
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        return building.required(self.config.optimizer, "optimizer", model.parameters())
+        return build.required(self.config.optimizer, "optimizer", model.parameters())
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
-        return building.scheduler_from_config(self.config, optimizer)
+        return build.scheduler_from_config(self.config, optimizer)
 
     def setup(self) -> None:
         """Build the rest, and `state.track` whatever of it changes. The restore comes next."""
@@ -169,7 +200,7 @@ class Engine:
 
     def loss(self, batch: Any) -> Loss:
         """A scalar mean, or {"loss": mean, "weight": what it is a mean over, other scalars}."""
-        return supervised.loss(self.state.model, batch)
+        return default_loss.loss(self.state.model, batch)
 
     def update(self, batches: Sequence[Any]) -> None:
         """One whole step, from its micro-batches."""
@@ -182,14 +213,14 @@ class Engine:
 
     def metrics(self, batch: Any) -> Mapping[str, Any]:
         """For an eval batch: {name: a value or a row for each example}."""
-        run = self._started
-        if run.padding is None:
+        current = self.__eval_batch
+        if current is None:
             raise Error("the default metrics() works only inside an eval or predict()")
-        return supervised.metrics(self.state.model, batch, *run.padding)
+        return default_loss.metrics(self.state.model, batch, current.real, current.padded)
 
     def summarize(self, values: dict[str, Any]) -> Mapping[str, float]:
         """From all of `metrics`' values, on the CPU, unpadded and in order, to {name: number}."""
-        return evaluation.means(values)
+        return means(values)
 
     def save_extras(self, folder: Path) -> None:
         """Write files that every checkpoint carries. Called on rank 0, once a launch."""
@@ -198,116 +229,195 @@ class Engine:
 
     def backward(self, loss: Loss) -> None:
         """Add a micro-batch's gradients. The first call after an optimizer step starts afresh."""
-        self._started.gradients.backward(loss)
+        self.__stepper.backward(loss)
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
         """Reduce this optimizer's gradients over micro-batches and ranks, clip them, and step."""
-        self._started.gradients.step(optimizer)
+        self.__stepper.optimizer_step(optimizer)
 
     def place(self, module: Module) -> Module:
         """Move another module as the model is moved: tied, sharded, and equal on all ranks."""
-        self._started.backend.place(module)
-        self._started.backend.cut()
-        self._started.placed.append(module)
+        self.__backend.layout.place(module)
+        self.__backend.sync()
+        self.state.placed.append(module)
         return module
 
     def sync(self) -> None:
-        """Cut XLA's graph here, so that reading a value does not compute it twice."""
-        self._started.cut_after_user_code()
+        """Have XLA run what it has traced, so that reading a value does not compute it twice."""
+        self.__sync_after_user_code()
 
     def log(self, **values: Any) -> None:
         """Add scalars to this step's row of metrics.jsonl, if it has one. Nothing is read yet."""
-        logged = self._started.logged
-        if logged is None:
-            raise Error("log() works during a step: call it from loss, update or after_step")
-        logged.update({name: scalar(name, value) for name, value in values.items()})
+        self.__stepper.log(values)
 
     def request_save(self) -> None:
         """Have all ranks save at the end of this step. Safe to call from any one rank."""
-        self._started.requests.save = True
+        self.__control.request_save()
 
     def request_stop(self, finished: bool = False) -> None:
         """Have all ranks save and stop. A `finished` run trains nothing when launched again."""
-        self._started.requests.stop = True
-        self._started.requests.finish |= bool(finished)
+        self.__control.request_stop(finished)
 
     @property
     def device(self) -> torch.device:
-        return self._started.backend.device
+        return self.__backend.device.torch_device
 
     @property
     def rank(self) -> int:
-        return self._started.ranks.rank
+        return self.__backend.group.rank
 
     @property
     def world_size(self) -> int:
         """The number of processes. Under SPMD, one process drives all of a host's chips."""
-        return self._started.ranks.size
+        return self.__backend.group.size
 
     @property
     def total_steps(self) -> int:
-        if self._started.known_steps is None:
+        self.__check_data_is_built("total_steps")
+        if self.state.known_steps is None:
             raise ConfigError("total_steps is not known for a stream: set train.steps")
-        return self._started.total_steps
+        return self.state.known_steps
 
     @property
     def steps_per_epoch(self) -> int:
         """Rounded up: batches run across the ends of epochs."""
-        if self._started.length is None:
+        if self.state.dataset_length is None:
+            self.__check_data_is_built("steps_per_epoch")
             raise ConfigError("steps_per_epoch is not known for a stream")
-        return math.ceil(self._started.length / self.config.data.batch_size)
+        return math.ceil(self.state.dataset_length / self.config.data.batch_size)
 
-    # Internals
+    # Starting and ending a launch
 
-    @property
-    def _started(self) -> Run:
-        if self._run is None:
-            raise Error("the engine has not started: use this in a hook, or after fit()")
-        return self._run
+    __backend: Backend = _NotStarted()  # type: ignore[assignment]
+    __control: Control = _NotStarted()  # type: ignore[assignment]
+    __stepper: Stepper = _NotStarted()  # type: ignore[assignment]
+    __feed: Feed | None = None
+    __eval_batch: EvalBatch | None = None
+    __live: Callable[[], Generator[State] | None] | None = None
 
-    def _overrides(self, hook: str) -> bool:
-        return getattr(getattr(self, hook), "__func__", None) is not getattr(Engine, hook)
+    def __start(self, hand_over: bool) -> Generator[State]:
+        if self.__live is not None and (earlier := self.__live()) is not None:
+            earlier.close()  # a steps() that was left half way still holds the run
+        generator = self.__launch(hand_over)
+        self.__live = weakref.ref(generator)
+        return generator
 
-    def _score(self, batch: Any) -> Mapping[str, Any]:
+    def __launch(self, hand_over: bool) -> Generator[State]:
+        """Nothing in run_dir changes until all is built, checked and restored."""
+        config = self.config
+        with self.__connect(config), self.__checkpointer as checkpointer:
+            state, backend = self.state, self.__backend
+            control, console = self.__control, self.__console
+            feed = self.__build(config)
+            checkpointer.check_can_save(state)
+            checkpointer.restore(state)
+            build.check_schedule_length(state, console)
+            leads = backend.group.rank == 0
+            state.extras = build.collect_extras(self.save_extras) if leads else {}
+            trackers = Trackers(config.log) if leads else None
+
+            about_resume = checkpointer.claim(state)
+            state.progress.eval_pending &= self.__evaluator is not None
+            reporter = Reporter(state, backend, feed.options, console, checkpointer.lease, trackers)
+            self.__reporter = reporter
+            reporter.opening(about_resume)
+            with control:
+                with contextlib.closing(reporter), checkpointer.finishing_saves():
+                    yield from self.__loop(feed, self.__choose_update(), hand_over)
+                control.interrupted()  # a signal may have come during the last save
+                reporter.closing(control.signal, checkpointer.latest)
+        control.exit_if_signalled()
+
+    def __load(self) -> None:
+        """Take the state of the run's last checkpoint, to look at. run_dir does not change."""
+        config = self.config
+        if launch.needs_processes(config):  # the devices belong to the ranks
+            config = launch.on_the_cpu(config)
+        with self.__connect(config):
+            self.__build(config)
+            self.__checkpointer.restore(self.state, training=False)
+
+    @contextlib.contextmanager
+    def __connect(self, config: Config) -> Iterator[None]:
+        """Meet the other ranks, open the device, and look at the run folder."""
+        self.state, self.__feed = State(), None
+        with Watchdog(config.parallel.timeout_s, self.state.seconds) as watchdog:
+            backend = launch.connect(config, watchdog)
+            self.__watchdog, self.__backend = watchdog, backend
+            self.__console = Console(backend.group.rank == 0, backend.device.traits.traces)
+            self.__control = Control(
+                backend.group, watchdog, config.checkpoint.every_minutes, config.train.max_minutes
+            )
+            self.__checkpointer = Checkpointer(config, backend, watchdog, self.__console)
+            yield
+
+    def __build(self, config: Config) -> Feed:
+        """Call the build hooks, and return the training data."""
+        state, backend, watchdog = self.state, self.__backend, self.__watchdog
+        saved = self.__checkpointer.newest()
+        builder = build.Builder(config, state, backend, self.__console, saved)
+        watchdog.phase(Phase.BUILDING, bounded=False)
+        self.__stepper = Stepper(config.train, state, backend, watchdog, self.__update_hooks())
+        with state.building():
+            feed, eval_feed = builder.feeds(self.build_dataset, watchdog)
+            self.__feed = feed
+            self.__evaluator = self.__new_evaluator(eval_feed, self.__score) if eval_feed else None
+            builder.model(self.build_model, self.place)
+            builder.optimizer(self.build_optimizer, self.build_scheduler)
+            if self.__stepper.scaler:
+                state.track("scaler", self.__stepper.scaler)
+            backend.seed(Purpose.SETUP)
+            self.setup()
+        self.__sync_after_user_code()
+        builder.finish()
+        return feed
+
+    def __update_hooks(self) -> UpdateHooks:
+        return UpdateHooks(
+            update=lambda batches: self.update(batches),
+            is_default=not _overrides(self, "update"),
+            micro_batch=lambda batch: self.backward(self.loss(batch)),
+            optimizer_step=lambda: self.optimizer_step(self.state.optimizer),
+        )
+
+    def __choose_update(self) -> Update:
+        if not self.config.train.compile:
+            return self.__stepper
+        console = self.__console
+        return self.__backend.device.compile(self.__stepper, self.state, console.say, console.warn)
+
+    def __new_evaluator(self, feed: Feed, score: Callable[[Any], Any]) -> Evaluator:
+        def score_batch(batch: EvalBatch) -> Any:
+            self.__eval_batch = batch  # the default metrics() must know which rows are padding
+            return score(batch.contents)
+
+        return Evaluator(feed, score_batch, self.__backend, self.__stepper.autocast)
+
+    def __score(self, batch: Any) -> Mapping[str, Any]:
         values = self.metrics(batch)
-        if self._overrides("loss") and not self._overrides("metrics"):
-            self._started.console.warn_once(
+        if _overrides(self, "loss") and not _overrides(self, "metrics"):
+            self.__console.warn_once(
                 f"{type(self).__name__} has its own loss() but the default metrics(), whose loss "
                 "may be another, and is reported as eval/default_loss. Override metrics() too."
             )
             return {"default_loss" if k == "loss" else k: v for k, v in values.items()}
         return values
 
-    def _needs_launch(self) -> bool:
-        return self.config.parallel.processes > 1 and not launched()
+    def __sync_after_user_code(self) -> None:
+        self.__backend.sync_after_user_code(self.state.tensors)
 
-    def _launch(self) -> None:
-        parallel = self.config.parallel
-        backends.check_can_launch(self.config.device)
-        supervise(
-            functools.partial(Engine._train_here, self), parallel.processes, parallel.timeout_s
-        )
-
-    def _train_here(self) -> None:
-        for _ in self._open_loop(hand_over=False):
-            pass
-
-    def _open_loop(self, hand_over: bool) -> Generator[State]:
-        if self._live is not None and (earlier := self._live()) is not None:
-            earlier.close()  # a steps() that was left half way still holds the run
-        loop = self._loop(hand_over)
-        self._live = weakref.ref(loop)
-        return loop
+    def __check_data_is_built(self, name: str) -> None:
+        if self.__feed is None:
+            raise Error(f"{name} is known once the datasets are built: use it in a later hook")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "state": State(), "_run": None, "_live": None}
+        """What goes to the ranks of `parallel.processes`: the subclass's own attributes."""
+        own = {name: value for name, value in vars(self).items() if "_Engine__" not in name}
+        return {**own, "state": State()}
 
 
-def _read(source: ConfigSource, *overrides: str) -> Config:
-    config = load_config(source, *overrides)
-    beside = [] if isinstance(source, Mapping) else [Path(source).expanduser().absolute().parent]
-    targets.make_importable(map(str, [Path.cwd(), *beside]))
-    return config
+def _overrides(engine: Engine, hook: str) -> bool:
+    return getattr(getattr(engine, hook), "__func__", None) is not getattr(Engine, hook)
 
 
 def _named_engine(config: Config) -> type[Engine]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
@@ -72,20 +72,26 @@ def follow_length(scheduler: Any, total_steps: int | None) -> None:
                     "WarmupDecay needs the run's length, which train.epochs does not give for a "
                     "stream. Set train.steps, or scheduler.total_steps."
                 )
-            part._run_steps = total_steps and total_steps - start
+            part._run_steps = None if total_steps is None else total_steps - start
             part._nested = part is not scheduler
 
 
-def horizon(scheduler: Any) -> tuple[str, int] | None:
+class Horizon(NamedTuple):
+    argument: str
+    step: int
+
+
+def horizon(scheduler: Any) -> Horizon | None:
     """The argument that ends a torch schedule, and the step at which it does."""
     if isinstance(scheduler, SequentialLR):  # only its last part runs on for ever
         end = horizon(scheduler._schedulers[-1])
-        return end and (end[0], end[1] + [0, *scheduler._milestones][-1])
+        start = scheduler._milestones[-1] if scheduler._milestones else 0
+        return None if end is None else Horizon(end.argument, start + end.step)
     ends = [end for part in getattr(scheduler, "_schedulers", []) if (end := horizon(part))]
     if not isinstance(scheduler, WarmupDecay):
         names = [name for name in ("T_max", "total_steps") if getattr(scheduler, name, None)]
-        ends += [(name, getattr(scheduler, name)) for name in names]
-    return min(ends, key=lambda end: end[1], default=None)
+        ends += [Horizon(name, getattr(scheduler, name)) for name in names]
+    return min(ends, key=lambda end: end.step, default=None)
 
 
 def ends_with_an_error(scheduler: Any) -> bool:
@@ -99,6 +105,18 @@ def is_torch_scheduler(obj: Any) -> bool:
 
 def watches_metric(scheduler: Any) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau)
+
+
+def step_scheduler(scheduler: Any) -> None:
+    """After each optimizer step."""
+    if scheduler is not None and not watches_metric(scheduler):
+        scheduler.step()
+
+
+def step_on_metric(scheduler: Any, value: float) -> None:
+    """After each periodic eval."""
+    if watches_metric(scheduler):
+        scheduler.step(value)
 
 
 def _parts(scheduler: Any, start: int = 0) -> Iterator[tuple[int, Any]]:

@@ -2,21 +2,23 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from tpuloop.backends.device import open_device
+from tpuloop.backends.layout import Layout
 from tpuloop.checkpoint import snapshot
-from tpuloop.checkpoint.folder import Name, RunFolder
-from tpuloop.checkpoint.launch import Launch, Lock
-from tpuloop.checkpoint.manifest import About, Damaged
+from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint.manifest import METRICS, Header
+from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.retention import Retention
-from tpuloop.checkpoint.slices import HostCopier, HostSlice
-from tpuloop.checkpoint.writing import Writer
+from tpuloop.checkpoint.run_folder import Candidates, RunFolder
+from tpuloop.checkpoint.write import Save, Writer
+from tpuloop.data.indexed import TrainSource
 from tpuloop.data.seeding import Purpose, seed_host
-from tpuloop.data.sources import TrainSource
+from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, some
 from tpuloop.process import warn
 
@@ -67,25 +69,24 @@ class Checkpoints:
             raise ValueError('"step" is a reserved name')
         self.step = 0
         self._folder, self._objects = RunFolder(run_dir), objects
-        self._retention, self._lock = Retention(keep_last), Lock(self._folder)
-        self._host = _Host()
+        self._lease = Lease(self._folder)
+        self._writer = Writer(self._lease, Group(), Retention(keep_last))
+        self._layout = Layout(open_device("cpu", 0), Group())  # it copies from any device
 
     def __enter__(self) -> "Checkpoints":
-        self._lock.acquire(create=True)
         try:
-            launch = Launch.take(self._folder)
-            launch.set_aside(self._restore())
+            self._lease.acquire()
+            self._restore()
         except BaseException:
-            self._lock.close()
+            self._lease.close()
             raise
-        self._writer = Writer(launch, self._host, self._retention, {}, lambda *_: None)
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
             self._writer.wait()
         finally:
-            self._lock.close()
+            self._lease.close()
 
     def save(self, step: int) -> None:
         """Copy the state after `step` steps to host memory, and write it in the background."""
@@ -94,46 +95,27 @@ class Checkpoints:
             name: snapshot.Item(snapshot.state_of(obj), lambda tensor: tensor.is_cpu)
             for name, obj in self._objects.items()
         }
-        self._writer.start(snapshot.take(items, self._host, rank=0), About(step=step), b"")
+        copy = snapshot.take(items, self._layout, rank=0)
+        self._writer.start(Save(Header(step=step), copy, {METRICS: b""}))
         self.step = step
 
-    def _restore(self) -> dict[Name, str]:
-        """Returns the checkpoints that were found damaged on the way."""
-        survey, damaged = self._folder.survey(), dict[Name, str]()
-        for name in survey.committed:
-            try:
-                checkpoint = self._folder.open(name)
-                entries = checkpoint.manifest.entries
-                if missing := self._objects.keys() - entries.keys():
-                    raise CheckpointError(f"{checkpoint.url} has no {some(sorted(missing))}")
-                states = {key: checkpoint.value(entries[key].trees[0]) for key in self._objects}
-                checkpoint.verify()
-            except Damaged as error:
-                damaged[name] = str(error)
-                warn(f"{self._folder.storage.url(name.folder)} is damaged: {error}")
-                continue
-            for key, obj in self._objects.items():
-                obj.load_state_dict(states[key])
-            self.step = checkpoint.manifest.step
-            return damaged
-        if survey.has_saved:
-            raise self._folder.none_usable(damaged)
-        return damaged
+    def _restore(self) -> None:
+        survey = self._folder.survey()
+        if not survey.has_saved:
+            return
+        candidates = Candidates(self._folder, survey.committed)
+        checkpoint, states = candidates.read_newest(self._read)
+        for name, why in candidates.damaged.items():
+            warn(f"{self._folder.url_of(name)} is damaged: {why}")
+        for key, obj in self._objects.items():
+            obj.load_state_dict(states[key])
+        self.step = checkpoint.manifest.step
+        self._lease.set_aside(candidates.damaged)
 
-
-class _Host:
-    """One process whose tensors are whole, on any device."""
-
-    rank = 0
-
-    def __init__(self) -> None:
-        self._copier = HostCopier()
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-    def is_sharded(self, tensor: Tensor) -> bool:
-        return False
-
-    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
-        return [[HostSlice.whole(copy)] for copy in self._copier.copy(tensors)]
+    def _read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        entries = checkpoint.manifest.entries
+        if missing := self._objects.keys() - entries.keys():
+            raise CheckpointError(f"{checkpoint.url} has no {some(sorted(missing))}")
+        states = {key: checkpoint.value(entries[key].trees[0]) for key in self._objects}
+        checkpoint.verify()
+        return states

@@ -1,36 +1,118 @@
 """The one owner of everything that changes in a run. What is in it is saved; nothing else is."""
 
-from typing import Any, TypeVar
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
-from torch import nn
+import pydantic
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.errors import ConfigError
+from tpuloop.trees import pack
 
 T = TypeVar("T")
 
+ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
 _RESERVED = ("step", "model", "optimizer", "scheduler")
 
 
+@dataclasses.dataclass
+class Cursor:
+    """A place in the training data. It counts the samples trained on, never those fetched."""
+
+    samples: int = 0
+    stream_epoch: int = 0  # a stream has no length from which to work it out
+    stream: Any = None  # a stream's own position, which is saved as a tracked entry
+
+    def state_dict(self) -> Any:
+        return self.stream
+
+    def load_state_dict(self, stream: Any) -> None:
+        self.stream = stream
+
+
+class Best(pydantic.BaseModel):
+    metric: str
+    mode: Literal["min", "max"]
+    value: float
+    step: int
+
+
+Finish = Literal["length", "request", "patience"]
+
+
+class Progress(pydantic.BaseModel):
+    """What the loop has decided so far."""
+
+    finished: Finish | None = None
+    eval_pending: bool = False  # a periodic eval was due at this step, and has not ended
+    evaluated_step: int | None = None
+    metrics: dict[str, float] = {}
+    best: Best | None = None
+    periodic_best: Best | None = None  # patience ignores closing evals
+    evals_since_best: int = 0
+
+
 class State:
+    """docs/engine.md lists the names that are public. The others are the loop's."""
+
     model: nn.Module  # the user's own module, never a wrapper
     optimizer: Optimizer
 
     def __init__(self) -> None:
         self.step = 0  # optimizer steps taken
-        self.samples = 0  # samples trained on, which is the position in the data
+        self.total_steps = 0  # 0 until the data is built
+        self.cursor = Cursor()
+        self.epoch_before = 0  # before the latest step
+        self.dataset_length: int | None = None  # None for a stream
+        self.progress = Progress()
         self.metrics: dict[str, float] = {}  # of the last eval, as in metrics.jsonl
+        self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
+        self.seconds = collections.defaultdict[str, float](float)  # by account, over all launches
+        self.extras: dict[str, bytes] = {}  # the files of save_extras, on rank 0
+
         self.scheduler: Any = None
-        self._epoch_size: int | None = None
-        self._epoch = 0  # of a stream, which has no size
-        self._tracked: dict[str, Any] = {}
-        self._per_rank: set[str] = set()
+        self.tracked: dict[str, Any] = {}
+        self.per_rank: set[str] = set()
+        self.placed: list[nn.Module] = []  # on the device, whether or not they are tracked
+        self.arguments: dict[str, Any] = {}  # of optimizers and schedulers, as they were built
+        self.as_built: dict[str, tuple[str, int]] = {}  # a parameter's checksum and version
         self._building = False
+
+        # Found once building ends, since each step needs them:
+        self.optimizers: dict[str, Optimizer] = {}
+        self.submodules: list[nn.Module] = []
+        self.parameters: list[Tensor] = []  # those whose gradients the loop clears
+
+    @property
+    def samples(self) -> int:
+        """Samples trained on, which is the position in the data."""
+        return self.cursor.samples
+
+    @samples.setter
+    def samples(self, samples: int) -> None:
+        self.cursor.samples = samples
 
     @property
     def epoch(self) -> int:
         """Whole epochs trained."""
-        return self.samples // self._epoch_size if self._epoch_size else self._epoch
+        length = self.dataset_length
+        return self.cursor.samples // length if length else self.cursor.stream_epoch
+
+    @property
+    def known_steps(self) -> int | None:
+        """The run's length, unless only the end of a stream will tell."""
+        return None if self.total_steps == ENDLESS else self.total_steps
+
+    def advance(self, cursor: Cursor) -> None:
+        """Count one step, and move the data position past its samples."""
+        self.step += 1
+        self.epoch_before = self.epoch
+        vars(self.cursor).update(vars(cursor))  # in place, since the cursor may be tracked
 
     def track(self, name: str, obj: T, per_rank: bool = False) -> T:
         """Save and restore `obj`, through its `state_dict` and `load_state_dict`. Returns `obj`.
@@ -39,20 +121,64 @@ class State:
         """
         if not self._building:
             raise ConfigError(f"track({name!r}) belongs in setup(), so that a resume restores it")
-        if name in _RESERVED or name in self._tracked:
+        if name in _RESERVED or name in self.tracked:
             raise ConfigError(f"cannot track {name!r}: that name is taken")
         for method in ("state_dict", "load_state_dict"):
             if not callable(getattr(obj, method, None)):
                 raise ConfigError(f"cannot track {name!r}: {type(obj).__name__} has no {method}()")
-        self._tracked[name] = obj
+        self.tracked[name] = obj
         if per_rank:
-            self._per_rank.add(name)
+            self.per_rank.add(name)
         return obj
 
-    def _objects(self) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """The build hooks run in here. `track` works only then."""
+        self._building = True
+        yield
+        self._building = False
+        self.optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
+        self.submodules = _unique(inner for module in self.modules() for inner in module.modules())
+        owned = [p for module in self.shared_modules() for p in module.parameters()]
+        trained = [p for optimizer in self.optimizers.values() for p in parameters_of(optimizer)]
+        self.parameters = _unique([*owned, *trained])
+
+    def entries(self) -> dict[str, Any]:
         """Everything with a state_dict, by its name in a checkpoint."""
-        main = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
-        return {name: obj for name, obj in main.items() if obj is not None} | self._tracked
+        main = {name: getattr(self, name, None) for name in ("model", "optimizer", "scheduler")}
+        return {name: obj for name, obj in main.items() if obj is not None} | self.tracked
+
+    def modules(self) -> list[nn.Module]:
+        """The model, and the other modules that were tracked or placed."""
+        tracked = [obj for obj in self.entries().values() if isinstance(obj, nn.Module)]
+        return _unique([*tracked, *self.placed])
+
+    def shared_modules(self) -> list[nn.Module]:
+        """The modules that are equal on all ranks."""
+        own = {id(self.tracked[name]) for name in self.per_rank}
+        return [module for module in self.modules() if id(module) not in own]
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors of modules and tracked objects, as they are now: hooks may replace them."""
+        tensors = [
+            tensor
+            for module in self.submodules
+            for table in (module._parameters, module._buffers)
+            for tensor in table.values()
+            if tensor is not None
+        ]
+        for obj in self.tracked.values():
+            if not isinstance(obj, nn.Module | Optimizer | LRScheduler | Cursor):
+                tensors += pack(obj.state_dict()).tensors
+        return tensors
 
     def __repr__(self) -> str:
         return f"State(step={self.step}, epoch={self.epoch}, metrics={self.metrics})"
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _unique(items: Iterable[T]) -> list[T]:
+    return list({id(item): item for item in items}.values())

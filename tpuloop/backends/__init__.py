@@ -1,54 +1,46 @@
-"""Everything that differs between devices and layouts, behind one interface: `Backend`."""
+"""Everything that differs between machines. A back end is a device and a layout."""
 
-import importlib.util
-import os
-import sys
+from collections.abc import Callable, Generator, Iterator
 
-import torch
+from torch import Tensor
 
-from tpuloop.backends import tpu
-from tpuloop.backends.base import Backend, Group
-from tpuloop.backends.eager import Eager
-from tpuloop.errors import ConfigError
-
-__all__ = ["Backend", "check_can_launch", "open_backend", "resolve"]
+from tpuloop.backends.device import Device
+from tpuloop.backends.layout import Layout
+from tpuloop.data.seeding import Purpose, seed_host
+from tpuloop.distributed.group import Group
 
 
-def resolve(device: str) -> tuple[str, int | None]:
-    """The kind of device that the `device` setting means here, and its index if it names one."""
-    kind, _, index = device.partition(":")
-    if kind == "auto":
-        chosen = os.environ.get("PJRT_DEVICE")
-        has_tpu = chosen == "TPU" or (chosen is None and tpu.chips() > 0)
-        kind = "xla" if has_tpu else "cuda" if torch.cuda.is_available() else "cpu"
-    return kind, int(index) if index else None
+class Backend:
+    """The `device` computes. The `layout` spreads the model and the batch over devices."""
 
+    def __init__(self, layout: Layout, group: Group, seed: int) -> None:
+        self.device: Device = layout.device
+        self.layout, self.group, self.run_seed = layout, group, seed
+        # Checkpoints record this. Equal descriptions compute bit-identical results.
+        self.description = self.device.name + layout.description
+        self._compile_seconds = self.device.compile_seconds()
 
-def open_backend(device: str, shard: bool, group: Group) -> Backend:
-    """`group` is the ranks' host-side group, or None for a single process."""
-    kind, index = resolve(device)
-    if index is not None and group is not None:
-        raise ConfigError(f"device: {device} is one chip, so it cannot serve several processes")
-    if kind == "xla":
-        if importlib.util.find_spec("torch_xla") is None:
-            extra = tpu.extra()
-            raise ConfigError(
-                f"device: {device} needs torch_xla here. Install tpuloop's `{extra}` extra "
-                f'(pip install ".[{extra}]" in its checkout), or set device=cpu.'
-            )
-        from tpuloop.backends.xla_runtime import open_xla
+    def to_device(
+        self, batches: Iterator[list[Tensor]], rows: int, ahead: bool
+    ) -> Generator[list[Tensor]]:
+        """Move batches of `rows` samples. On XLA, MpDeviceLoader moves them `ahead` of the step."""
+        return self.device.feed(batches, self.layout.input_sharding(rows), ahead)
 
-        return open_xla(index, shard, group)
-    if shard and group is not None:
-        from tpuloop.backends.fsdp import Fsdp
+    def seed(self, purpose: Purpose, *counters: int) -> None:
+        """Seed the host's generators and the device's."""
+        self.device.seed(seed_host(self.run_seed, purpose, *counters))
 
-        return Fsdp(kind, index, group)
-    return Eager(kind, index, group)
+    def sync(self) -> None:
+        """End a stretch of work. XLA runs what it has traced, and FSDP frees gathered weights."""
+        self.layout.release()
+        self.device.sync()
 
+    def sync_after_user_code(self, tensors: Callable[[], list[Tensor]]) -> None:
+        """`sync`, after code that may have done anything to the state's `tensors`."""
+        self.layout.release()
+        self.device.sync_after_user_code(tensors)
 
-def check_can_launch(device: str) -> None:
-    """Refuse to start ranks that could not reach their devices."""
-    if resolve(device)[0] == "xla" and "torch_xla" in sys.modules:
-        from tpuloop.backends import xla_runtime
-
-        xla_runtime.check_can_launch()
+    def new_compile_seconds(self) -> float:
+        """The time spent compiling since the last call."""
+        before, self._compile_seconds = self._compile_seconds, self.device.compile_seconds()
+        return self._compile_seconds - before

@@ -4,7 +4,7 @@ import collections
 import json
 import math
 import re
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import pydantic
 import xxhash
@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from tpuloop.checkpoint.encoding import DTYPES, decode
 from tpuloop.errors import CheckpointError
+from tpuloop.state import Progress
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -87,27 +88,8 @@ class Entry(pydantic.BaseModel):
     about: Any = None  # a tree too: what the object was, for the checks on resume
 
 
-class Best(pydantic.BaseModel):
-    metric: str
-    mode: Literal["min", "max"]
-    value: float
-    step: int
-
-
-class Progress(pydantic.BaseModel):
-    """What the loop has decided so far."""
-
-    finished: Literal["length", "request", "patience"] | None = None
-    eval_pending: bool = False  # a periodic eval was due at this step, and has not ended
-    evaluated_step: int | None = None
-    metrics: dict[str, float] = {}
-    best: Best | None = None
-    periodic_best: Best | None = None  # patience ignores closing evals
-    evals_since_best: int = 0
-
-
-class About(pydantic.BaseModel):
-    """The run that a checkpoint belongs to."""
+class Header(pydantic.BaseModel):
+    """The part of a manifest that describes the run, and where it had got to."""
 
     step: Size
     samples: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -121,7 +103,7 @@ class About(pydantic.BaseModel):
     progress: Progress = Progress()
 
 
-class Manifest(About):
+class Manifest(Header):
     time: str
     entries: dict[str, Entry]
     tensors: dict[str, StoredTensor]
@@ -166,7 +148,7 @@ def parse(data: bytes, where: str) -> Manifest:
 
 
 def check(manifest: Manifest) -> None:
-    """Tie every size to the files' sizes, so that a manifest cannot ask for more than they hold."""
+    """Check every size against the files', so that a manifest cannot claim more than they hold."""
     for key, tensor in manifest.tensors.items():
         if tensor.dtype not in DTYPES:
             raise CheckpointError(f"{key} has the dtype {tensor.dtype}, which this torch lacks")

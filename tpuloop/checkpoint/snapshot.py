@@ -1,11 +1,13 @@
 """Take a copy of state in host memory, so that training can go on while it is written."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.checkpoint.encoding import encode
@@ -22,7 +24,7 @@ class Item(NamedTuple):
     about: Any = None
 
 
-class Device(Protocol):
+class Layout(Protocol):
     """What saving needs from a back end."""
 
     def is_sharded(self, tensor: Tensor) -> bool: ...
@@ -48,13 +50,22 @@ def state_of(obj: Any) -> Any:
     return obj.state_dict()
 
 
-def take(items: Mapping[str, Item], device: Device, rank: int) -> Snapshot:
+def arguments_of(obj: Any) -> Any:
+    """The settings of an optimizer, or of a scheduler that has not run yet. Else None."""
+    if isinstance(obj, Optimizer):
+        skipped = ("params", "param_names")
+        groups = [{k: v for k, v in g.items() if k not in skipped} for g in obj.param_groups]
+        return copy.deepcopy(groups)
+    return copy.deepcopy(state_of(obj)) if isinstance(obj, LRScheduler) else None
+
+
+def take(items: Mapping[str, Item], layout: Layout, rank: int) -> Snapshot:
     """Copy what this rank writes: its shards, its per-rank state, and on rank 0 all the rest."""
     snapshot, live = outline(items, rank)
     for key, (tensor, _) in live.items():
-        snapshot.tensors[key].sharded = device.is_sharded(tensor)
+        snapshot.tensors[key].sharded = layout.is_sharded(tensor)
     keys = [key for key, (_, own) in live.items() if own or snapshot.tensors[key].sharded]
-    copies = device.snapshot([live[key][0] for key in keys])
+    copies = layout.snapshot([live[key][0] for key in keys])
     snapshot.slices = dict(zip(keys, copies, strict=True))
     return snapshot
 

@@ -19,16 +19,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from tpuloop.checkpoint.container import Container
-    from tpuloop.checkpoint.launch import is_our_file
-    from tpuloop.checkpoint.loading import find
-    from tpuloop.checkpoint.manifest import MANIFEST
+    from tpuloop.checkpoint.lease import is_our_file
+    from tpuloop.checkpoint.load import find
+    from tpuloop.checkpoint.run_folder import RunFolder
     from tpuloop.checkpoint.slices import HostSlice
-    from tpuloop.checkpoint.storage import open_storage
 
-    checkpoint, out = find(options.run, options.step), open_storage(options.out)
+    checkpoint, folder = find(options.run, options.step), RunFolder(options.out)
+    out = folder.storage
     extras = [name for name in checkpoint.manifest.files if not is_our_file(name)]
     present = out.list("")
-    if MANIFEST in present or WEIGHTS in extras:
+    if folder.is_checkpoint() or WEIGHTS in extras:
         raise ConfigError(f"exporting to {out.root} would overwrite a file of a checkpoint")
     taken = [name for name in [WEIGHTS, *extras] if name.partition("/")[0] in present]
     if taken and not options.force:
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _weights(checkpoint: Any, name: str) -> dict[str, Any]:
     """A tracked object's tensors. If it wraps a copy of the model, they get the model's names."""
-    from tpuloop.checkpoint.foreign import flatten
+    from tpuloop.weights.files import flatten
 
     entries = checkpoint.manifest.entries
     if name not in entries:
@@ -58,7 +58,7 @@ def _weights(checkpoint: Any, name: str) -> dict[str, Any]:
     tensors = dict(flatten(checkpoint.value(entries[name].trees[0])))
     if not tensors:
         raise CheckpointError(f"{name} holds no named tensors")
-    if left_out := (checkpoint.value(entries[name].about) or {}).get("frozen"):
+    if left_out := checkpoint.about(name).get("frozen"):
         warn(
             f"checkpoint.frozen was false, so {len(left_out)} frozen tensors are not in the export"
         )

@@ -13,21 +13,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tpuloop.checkpoint.folder import RunFolder
-    from tpuloop.checkpoint.manifest import MANIFEST, jsonable
+    from tpuloop.checkpoint.manifest import jsonable
+    from tpuloop.checkpoint.run_folder import RunFolder
 
     folder = RunFolder(options.run)
-    files = folder.storage.list("")
-    if not files:
+    if not folder.storage.list(""):
         raise ConfigError(f"there is no run at {folder.url}")
-    if MANIFEST in files:
-        rows, lost = [_examine(folder, None, "ok")], False
-    else:
-        survey = folder.survey()
-        states = {"ok": survey.committed, "set aside": survey.set_aside, "partial": survey.partial}
-        found = sorted((name, status) for status, names in states.items() for name in names)
-        rows = [_examine(folder, name, status) for name, status in found]
-        lost = survey.has_saved and not survey.committed
+    survey = folder.contents()
+    states = {"ok": survey.committed, "set aside": survey.set_aside, "partial": survey.partial}
+    found = sorted((name, status) for status, names in states.items() for name in names)
+    rows = [_examine(folder, name, status) for name, status in found]
+    lost = survey.has_saved and not survey.committed
 
     healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
     if options.json:
@@ -43,20 +39,23 @@ def run(options: argparse.Namespace) -> int:
 
 def _examine(folder: Any, name: Any, status: str) -> dict[str, Any]:
     from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged
-    from tpuloop.checkpoint.reading import Checkpoint
+    from tpuloop.checkpoint.run_folder import ITSELF
     from tpuloop.checkpoint.storage import StorageError
 
-    path = name.folder if name else ""
-    row: dict[str, Any] = dict.fromkeys(["time", "bytes", "layout", "best", "problem"])
-    row = {"step": name and name.step, "path": folder.storage.url(path), "status": status, **row}
-    row["metrics"] = {}
+    row = {
+        "step": None if name == ITSELF else name.step,
+        "path": folder.url_of(name),
+        "status": status,
+        **dict.fromkeys(["time", "bytes", "layout", "best", "problem"]),
+        "metrics": {},
+    }
     if status == "set aside":
-        reason = folder.storage.read(f"{path}/{SET_ASIDE}", 2**20)
+        reason = folder.storage.read(f"{name.folder}/{SET_ASIDE}", 2**20)
         row["problem"] = reason.decode(errors="replace").strip()
     if status != "ok":
         return row
     try:
-        checkpoint = Checkpoint(folder.storage, path)
+        checkpoint = folder.open(name)
         manifest, progress = checkpoint.manifest, checkpoint.manifest.progress
         row.update(step=manifest.step, time=manifest.time, layout=manifest.layout)
         row["bytes"] = sum(file.size for file in manifest.files.values())
@@ -66,7 +65,7 @@ def _examine(folder: Any, name: Any, status: str) -> dict[str, Any]:
     except StorageError:
         raise
     except CheckpointError as error:
-        if name and name not in folder.survey().committed:  # a live run has just pruned it
+        if name not in folder.contents().committed:  # a live run has just pruned it
             return row | {"status": "pruned"}
         row.update(status="damaged" if isinstance(error, Damaged) else "unreadable")
         row.update(problem=str(error))

@@ -36,13 +36,12 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     """Each metric's points, and the steps at which the run went on after a restart."""
     from tpuloop.checkpoint.manifest import METRICS
     from tpuloop.checkpoint.storage import open_storage
-    from tpuloop.loop.recording import read_restarts
-    from tpuloop.report.metrics import decode_rows
+    from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts
 
     storage = open_storage(location)
     curves: Curves = collections.defaultdict(list)
     try:
-        for row in decode_rows(storage.read(METRICS, 2**34)):
+        for row in decode_rows(storage.read(METRICS, MAX_BYTES)):
             for name in [name for name in row if name not in ("step", "eval/examples")]:
                 curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
     except FileNotFoundError:

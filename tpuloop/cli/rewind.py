@@ -12,13 +12,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tpuloop.checkpoint.folder import RunFolder
-    from tpuloop.checkpoint.launch import Launch, Lock
+    from tpuloop.checkpoint.lease import Lease
     from tpuloop.checkpoint.manifest import METRICS, Damaged
+    from tpuloop.checkpoint.run_folder import RunFolder
 
     folder = RunFolder(options.run)
-    with contextlib.closing(Lock(folder)) as lock:
-        lock.acquire(create=False)
+    with contextlib.closing(Lease(folder)) as lease:
+        lease.lock()
         names = folder.survey().committed
         target = next((name for name in names if name.step == options.step), None)
         if target is None:
@@ -32,9 +32,9 @@ def run(options: argparse.Namespace) -> int:
         except Damaged as error:
             raise CheckpointError(f"{target} is damaged, so nothing was changed: {error}") from None
 
-        launch = Launch.take(folder)  # this also stops a live writer in a bucket
+        lease.acquire()  # this also stops a live writer in a bucket
         later = [name for name in folder.survey().committed if name > target]
-        launch.set_aside(dict.fromkeys(later, f"rewound to step {target.step}"))
+        lease.set_aside(dict.fromkeys(later, f"rewound to step {target.step}"))
         folder.storage.replace(METRICS, checkpoint.metrics())
     print(f"The next launch goes on from step {target.step}. Checkpoints set aside: {len(later)}.")
     return 0

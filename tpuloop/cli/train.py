@@ -11,15 +11,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tpuloop.config import load_config
+    from tpuloop.config.loader import load_config
 
     load_config(options.config, *options.overrides)  # a typo need not wait for torch to import
     with quick_imports():
         from tpuloop.engine import Engine
+        from tpuloop.training import launch
 
     engine = Engine(options.config, *options.overrides)
-    if engine._needs_launch() and not engine._overrides("fit"):
-        engine._launch()  # fit() would also load the result, for nobody
+    if launch.needs_processes(engine.config) and type(engine).fit is Engine.fit:
+        launch.run_in_processes(engine.config, engine.fit)  # here, fit() would also load the result
     else:
         engine.fit()
     return 0

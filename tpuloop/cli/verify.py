@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from tpuloop.config import load_config
+    from tpuloop.config.loader import load_config
 
     load_config(options.config, *options.overrides)
     with tempfile.TemporaryDirectory(prefix="tpuloop-verify-") as scratch:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 _MASK = 2**64 - 1
-_DEVICE = 3  # follows the host's generators
+_DEVICE = 3  # the number of the device's generator, after the host's three
 
 
 class Purpose(enum.IntEnum):
@@ -78,6 +78,12 @@ def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     for number, generator in enumerate(GENERATORS):
         generator.seed(generator_seed(key, number))
     return int(generator_seed(key, _DEVICE))
+
+
+def sample_seeds(seed: int, purpose: Purpose, positions: np.ndarray) -> np.ndarray:
+    """A row for each position, with a seed for each of the host's generators."""
+    keys = derive(derive(seed, int(purpose)), positions)
+    return np.stack([generator_seed(keys, number) for number in range(len(GENERATORS))], axis=1)
 
 
 class SampleSeeder:

@@ -15,10 +15,13 @@ _BAR = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left"
 class Console:
     """Says nothing unless `speaks`, which only rank 0 does."""
 
-    def __init__(self, speaks: bool) -> None:
-        self.speaks = speaks
+    def __init__(self, speaks: bool, traces: bool) -> None:
+        self.speaks, self._traces = speaks, traces
         self._bar: Any = None
         self._said: set[str] = set()
+        self._total: int | None = None
+        self._batch_size = 0
+        self._mark = 0, time.monotonic()  # the step and the time of the last line
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -29,8 +32,9 @@ class Console:
         if self.speaks:
             warn(text)
 
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
+    def announce_compile(self, what: str) -> None:
+        text = f"XLA is compiling {what}, which can take minutes for a large model."
+        if self._traces and text not in self._said:
             self._said.add(text)
             self.say(text)
 
@@ -56,7 +60,8 @@ class Console:
             self._bar.update()
 
     def show_step(self, step: int, values: Mapping[str, float]) -> None:
-        (since, then), now = self._mark, time.monotonic()
+        since, then = self._mark
+        now = time.monotonic()
         self._mark = step, now
         rate = (step - since) / max(now - then, 1e-9)
         text = f"{in_words(values)}, {rate * self._batch_size:,.0f} samples/s"
@@ -75,7 +80,8 @@ class Console:
 
 
 def in_words(values: Mapping[str, float]) -> str:
-    return ", ".join(
-        f"{name.partition('/')[2]} {value:{',' if isinstance(value, int) else '.4g'}}"
-        for name, value in values.items()
-    )
+    words = []
+    for name, value in values.items():
+        number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        words.append(f"{name.partition('/')[2]} {number}")
+    return ", ".join(words)

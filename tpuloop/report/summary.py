@@ -1,44 +1,55 @@
-"""The words at the start and at the end of a launch."""
+"""The words at the start and at the end of a launch, and on where its time goes."""
 
 import signal
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from torch import nn
-
+from tpuloop.config.schema import Config
 from tpuloop.report.console import in_words
+from tpuloop.state import State
+
+_ENDINGS = {
+    None: "Stopped at step {}.",
+    "length": "Finished at step {}.",
+    "request": "Finished at step {}, as the engine asked.",
+    "patience": "Finished early at step {}: eval.patience ran out.",
+}
 
 
-def parameters(model: nn.Module) -> str:
-    total = sum(parameter.numel() for parameter in model.parameters())
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+def parameters(state: State) -> str:
+    total = sum(each.numel() for each in state.model.parameters())
+    trained = sum(each.numel() for each in state.model.parameters() if each.requires_grad)
     return f"{total:,} parameters" + (f", {trained:,} of them trained" if trained < total else "")
 
 
-def batches(size: int, accumulate: int, chips: int, length: int | None, steps: int | None) -> str:
-    text = (f"{steps:,} steps" if steps else "Steps") + f" of {size:,} samples"
-    if accumulate * chips > 1:
-        factors = [f"{accumulate} micro-batches"] * (accumulate > 1) + [f"{chips} devices"] * (
-            chips > 1
-        )
+def batches(config: Config, state: State, chips: int) -> str:
+    size, accumulate = config.data.batch_size, config.train.accumulate
+    steps = f"{state.known_steps:,} steps" if state.known_steps else "Steps"
+    text = f"{steps} of {size:,} samples"
+    splits = {"micro-batches": accumulate, "devices": chips}
+    if factors := [f"{count} {name}" for name, count in splits.items() if count > 1]:
         text += f" ({' x '.join(factors)} x {size // accumulate // chips})"
-    return text + (
-        f", with {length:,} samples in an epoch" if length else ", from a stream, in its own order"
+    if state.dataset_length is None:
+        return f"{text}, from a stream, in its own order"
+    return f"{text}, with {state.dataset_length:,} samples in an epoch"
+
+
+def data_warning(seconds: Mapping[str, float], steps: int, workers: int) -> str | None:
+    """`seconds` is where the time of the last `steps` steps went."""
+    data, total = seconds.get("data", 0), seconds.get("data", 0) + seconds.get("training", 0)
+    if steps < 20 or data < max(2, 0.6 * total, 0.005 * steps):  # workers cost milliseconds too
+        return None
+    return (
+        f"the loop spends {data / total:.0%} of its time waiting for data. "
+        f"Raise data.workers (now {workers}), or make samples cheaper to load."
     )
 
 
-def ending(step: int, progress: Any, signal_number: int, checkpoint: str | None) -> str:
+def ending(state: State, signal_number: int, checkpoint: str | None) -> str:
+    progress = state.progress
     if signal_number:
-        lines = [f"Stopped by {signal.Signals(signal_number).name} at step {step}."]
+        lines = [f"Stopped by {signal.Signals(signal_number).name} at step {state.step}."]
     else:
-        lines = [
-            {
-                None: f"Stopped at step {step}.",
-                "length": f"Finished at step {step}.",
-                "request": f"Finished at step {step}, as the engine asked.",
-                "patience": f"Finished early at step {step}: eval.patience ran out.",
-            }[progress.finished]
-        ]
+        lines = [_ENDINGS[progress.finished].format(state.step)]
     if signal_number or not progress.finished:
         lines[0] += " Run the same command to go on."
     if progress.metrics:
@@ -49,16 +60,15 @@ def ending(step: int, progress: Any, signal_number: int, checkpoint: str | None)
     return "\n".join([*lines, f"  Checkpoint: {checkpoint}"])
 
 
-def time_spent(
-    seconds: Mapping[str, float], step: int, restarts: Sequence[Mapping[str, int]]
-) -> str:
-    """Work that a kill threw away left no clock behind, so it is put at the run's average pace."""
+def time_spent(state: State, restarts: Sequence[Mapping[str, int]]) -> str:
+    """Nothing timed the steps that a kill threw away, so they count at the run's average pace."""
+    seconds = state.seconds
     accounts = "training", "compiling", "data", "eval", "saving", "starting"
     parts = [f"{name} {_duration(seconds.get(name, 0))}" for name in accounts]
     if not restarts:
         return f"  Time: {', '.join(parts)}"
     redone = sum(each["redone"] for each in restarts)
-    pace = (seconds.get("training", 0) + seconds.get("data", 0)) / max(step, 1)
+    pace = (seconds.get("training", 0) + seconds.get("data", 0)) / max(state.step, 1)
     parts.append(
         f"steps redone {_duration(redone * pace)} ({redone} or more)"
         if redone

@@ -2,7 +2,7 @@
 
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -17,10 +17,12 @@ def file_name(launch: int) -> str:
     return f"{FOLDER}/events.out.tfevents.{launch:010}.tpuloop"
 
 
-def opening(step: int) -> bytes:
+def opening(step: int, history: Iterable[dict[str, Any]]) -> bytes:
     """A session that starts at `step` makes TensorBoard drop what it has from that step on."""
     start = SessionLog(status=SessionLog.START)
-    return _record(file_version="brain.Event:2") + _record(step=step, session_log=start)
+    records = [_record(file_version="brain.Event:2"), _record(step=step, session_log=start)]
+    records += [row(each.pop("step"), each) for each in history if each["step"] >= step]
+    return b"".join(records)
 
 
 def row(step: int, values: Mapping[str, float | None]) -> bytes:

@@ -1,0 +1,44 @@
+"""The seam between the loop and a device that compiles the whole step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from torch.optim import Optimizer
+
+from tpuloop.trees import Packed
+
+
+class Update(Protocol):
+    """Takes one optimizer step."""
+
+    needs_sync: bool  # whether `run` leaves traced work behind
+
+    def run(self, micro_batches: list[Packed]) -> None: ...
+
+
+class UpdateHooks(NamedTuple):
+    """An engine's `update`. The default one is `micro_batch` for each, then `optimizer_step`."""
+
+    update: Callable[[Sequence[Any]], None]
+    is_default: bool
+    micro_batch: Callable[[Any], None]
+    optimizer_step: Callable[[], None]
+
+
+class Stepper(Update, Protocol):
+    """The pieces of a step, for a compiler to trace. training/step.py explains them."""
+
+    hooks: UpdateHooks
+    accumulate: int
+    replicas: int
+    scalars: Any
+
+    def compute(
+        self, work: Callable[[], Any], step_optimizer: Callable[[Optimizer], None] | None = None
+    ) -> Any: ...
+
+    def micro_batches(self, batches: list[Any], seed: Callable[[int], None]) -> Sequence[Any]: ...
+
+    def seed_micro_batch(self, taken: int) -> None: ...
+
+    def device_seed(self, taken: int) -> int: ...

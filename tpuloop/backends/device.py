@@ -1,0 +1,113 @@
+"""One device that runs each operation at once: the CPU, or a GPU. XLA's overrides it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tpuloop.backends.compiler import Stepper, Update
+from tpuloop.checkpoint.slices import HostCopier
+from tpuloop.errors import ConfigError
+from tpuloop.state import State
+from tpuloop.trees import Packed
+
+Say = Callable[[str], None]
+# Goes around each step, given its number and its micro-batches.
+Monitor = Callable[[int, list[Packed]], contextlib.AbstractContextManager[None]]
+
+
+class Traits(NamedTuple):
+    precisions: tuple[str, ...]
+    default_workers: int
+    pin_memory: bool
+    traces: bool  # whether first steps are slow because they are traced and compiled
+
+
+TRAITS = {
+    "cpu": Traits(("fp32", "bf16"), default_workers=0, pin_memory=False, traces=False),
+    "cuda": Traits(("fp32", "bf16", "fp16"), default_workers=2, pin_memory=True, traces=False),
+    "xla": Traits(("fp32", "bf16"), default_workers=2, pin_memory=False, traces=True),
+}
+
+
+class Device:
+    def __init__(self, torch_device: torch.device, name: str) -> None:
+        self.torch_device, self.name = torch_device, name
+        self.type = torch_device.type
+        self.traits = TRAITS[self.type]
+        self._copier = HostCopier()
+
+    def prepare(self, module: nn.Module) -> None:
+        """Adapt a module that is about to be moved here."""
+
+    def feed(
+        self, batches: Iterator[list[Tensor]], sharding: Any, ahead: bool
+    ) -> Generator[list[Tensor]]:
+        for tensors in batches:
+            yield self.send(tensors, sharding)
+
+    def send(self, tensors: list[Tensor], sharding: Any = None) -> list[Tensor]:
+        if self.type == "cpu":
+            return tensors
+        return [tensor.to(self.torch_device, non_blocking=True) for tensor in tensors]
+
+    def seed(self, seed: int) -> None:
+        if self.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def sync(self) -> None:
+        """Run what has been traced. An eager device has run it all already."""
+
+    def sync_after_user_code(self, tensors: Callable[[], list[Tensor]]) -> None:
+        self.sync()
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Private host copies of small results."""
+        return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Contiguous host copies, which are good until the next snapshot."""
+        return self._copier.copy(tensors)
+
+    # Compiling and watching
+
+    def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
+        """What `train.compile` means here. Returns what runs the update from now on."""
+        # In place, so it stays the user's module. Static shapes keep kernels equal after a resume.
+        state.model.compile(dynamic=False)
+        say("torch.compile will compile the model in the first steps.")
+        return stepper
+
+    def keep_compiled_in(self, folder: Path, rank: int) -> None:
+        """Share what is compiled with later launches."""
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+
+    def compile_seconds(self) -> float:
+        """The time that this process has spent compiling."""
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        return dynamo.calculate_time_spent().get("total_wall_time", 0.0) if dynamo else 0.0
+
+    def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
+        """What warns about steps that are slow on this device."""
+        return []
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        with torch.profiler.profile() as profiler:
+            yield
+        profiler.export_chrome_trace(str(folder / "trace.json"))
+
+
+def open_device(kind: str, index: int) -> Device:
+    if kind == "cpu":
+        return Device(torch.device("cpu"), "CPU")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        raise ConfigError(f"device: there is no cuda:{index}; torch sees {count} GPUs here")
+    torch.cuda.set_device(index)
+    return Device(torch.device("cuda", index), f"CUDA ({torch.cuda.get_device_name(index)})")

@@ -1,0 +1,78 @@
+"""How the model and the batch are spread over devices. This, the base, has a single device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from tpuloop.backends.device import Device
+from tpuloop.backends.placing import move
+from tpuloop.checkpoint.slices import Box, HostSlice
+from tpuloop.distributed.group import Group
+
+
+class Layout:
+    description = ""  # it follows the device's name
+    shards = False
+    replicas, replica = 1, 0  # replicas are processes that each compute gradients of their own
+    chips = 1  # the devices that a batch is split over
+
+    def __init__(self, device: Device, group: Group) -> None:
+        self.device, self.group = device, group
+        self.precisions = device.traits.precisions
+
+    # Placing the model and the batch
+
+    def place(self, module: nn.Module) -> None:
+        """Move a module to the device, equal on all ranks and with its ties intact."""
+        self.device.prepare(module)
+        move(module, self.device.torch_device)
+
+    def input_sharding(self, rows: int) -> Any:
+        """How the device should split a batch of which this process has `rows` samples."""
+        return None
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        """Of a result with a row for each sample, the rows that this process fed."""
+        return rows
+
+    # A step
+
+    def begin_micro_batch(self) -> None:
+        """Get the weights ready for a forward pass."""
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Leave each gradient as its mean over the replicas."""
+
+    def all_mean(self, tensor: Tensor) -> Tensor:
+        """A tensor's mean over the replicas. It may overwrite `tensor`."""
+        return tensor
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float) -> None:
+        nn.utils.clip_grad_norm_(parameters, max_norm)
+
+    def share_buffers(self, modules: Sequence[nn.Module]) -> None:
+        """Give every replica rank 0's buffers, so that one saved copy restores them all."""
+
+    def release(self) -> None:
+        """Free the weights that were gathered for a pass."""
+
+    # Saving and restoring slices
+
+    def is_sharded(self, tensor: Tensor) -> bool:
+        return False
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
+        """Host copies of what this process holds of each tensor, good until the next snapshot."""
+        return [[HostSlice.whole(copy)] for copy in self.device.snapshot(tensors)]
+
+    def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
+        """The parts of a stored tensor that this process needs, to shard it `like` another."""
+        return [Box.whole(shape)]
+
+    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
+        """The device tensor that those parts belong to."""
+        return parts[0].to(self.device.torch_device)

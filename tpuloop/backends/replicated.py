@@ -1,0 +1,119 @@
+"""A whole copy of the model in each process.
+
+This is not DistributedDataParallel, which rebuilds its buckets after the first step, so that a
+resumed run would sum in another order. These buckets depend on the model alone.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tpuloop.backends.device import Device
+from tpuloop.backends.layout import Layout
+from tpuloop.checkpoint.manifest import checksum
+from tpuloop.checkpoint.slices import raw
+from tpuloop.distributed.group import Group
+from tpuloop.errors import ConfigError, Error
+
+_BUCKET_BYTES = 32 * 2**20
+
+
+class Replicated(Layout):
+    def __init__(self, device: Device, group: Group) -> None:
+        super().__init__(device, group)
+        self.replica = group.rank
+        self.replicas = self.chips = group.size
+        self.description = f", {group.size} processes"
+
+    def place(self, module: nn.Module) -> None:
+        equalize(module, self.group)
+        super().place(module)
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """A parameter that only some ranks used counts as zero on the others."""
+        if any(p.grad is not None and p.grad.is_sparse for p in parameters):
+            raise Error(
+                "sparse gradients work in one process only: build the layer with sparse=False"
+            )
+        for bucket in _buckets(p for p in parameters if p.requires_grad):
+            used_here = [p.grad is not None for p in bucket]
+            grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
+            flags = torch.tensor(used_here).to(grads[0], non_blocking=True)
+            *means, flags = _split(self.all_mean(_flatten([*grads, flags])), [*grads, flags])
+            used = used_here if all(used_here) else flags.cpu().tolist()  # a read waits
+            for parameter, grad, mean, is_used in zip(bucket, grads, means, used, strict=True):
+                if is_used:
+                    parameter.grad = grad.copy_(mean)
+
+    def all_mean(self, tensor: Tensor) -> Tensor:
+        dist.all_reduce(tensor, group=self._group_for(tensor))
+        tensor /= self.replicas
+        return tensor
+
+    @torch.no_grad()
+    def share_buffers(self, modules: Sequence[nn.Module]) -> None:
+        for bucket in _buckets(_saved_buffers(modules)):
+            shared = _split(self._broadcast(_flatten(bucket)), bucket)
+            for buffer, values in zip(bucket, shared, strict=True):
+                buffer.copy_(values)
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        dist.broadcast(tensor, 0, group=self._group_for(tensor))
+        return tensor
+
+    def _group_for(self, tensor: Tensor) -> "dist.ProcessGroup | None":
+        return None if tensor.is_cuda else self.group.process_group  # the default group has NCCL
+
+
+def equalize(module: nn.Module, group: Group) -> None:
+    """Give every rank rank 0's values. Only the tensors that seeding left unequal are sent."""
+    tensors = {
+        name: tensor.detach()
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]
+        if tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
+    }
+    shapes = group.all_gather({name: tensor.shape for name, tensor in tensors.items()})
+    if any(each != shapes[0] for each in shapes):
+        raise ConfigError(f"the ranks built {type(module).__name__} with different tensors")
+    sums = group.all_gather({name: checksum(raw(t.contiguous())) for name, t in tensors.items()})
+    for name, tensor in tensors.items():
+        if any(each[name] != sums[0][name] for each in sums):
+            values = tensor.contiguous()
+            dist.broadcast(values.view(-1).view(torch.uint8), 0, group=group.process_group)
+            tensor.copy_(values)
+
+
+def _saved_buffers(modules: Sequence[nn.Module]) -> Iterable[Tensor]:
+    buffers = {
+        id(buffer): buffer
+        for module in modules
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if name not in owner._non_persistent_buffers_set
+    }
+    return buffers.values()
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        kind = tensor.dtype, tensor.device
+        bucket, size = filling.pop(kind, ([], 0))
+        bucket.append(tensor)
+        size += tensor.numel() * tensor.element_size()
+        if size >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[kind] = bucket, size
+    yield from (bucket for bucket, _ in filling.values())
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def _split(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
+    parts = flat.split([tensor.numel() for tensor in like])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]

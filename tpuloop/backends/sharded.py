@@ -1,0 +1,172 @@
+"""CPU and CUDA with parameters, gradients and optimizer state sharded over processes by FSDP2.
+
+FSDP2 expects every pass to go through the model's own `forward`, while hooks here may call any part
+of the model. So the root is a holder of ours, each submodule gathers its weights when it is called,
+and the loss passes through the holder on its way to `backward`.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tpuloop.backends.device import Device
+from tpuloop.backends.placing import move
+from tpuloop.backends.replicated import Replicated, equalize
+from tpuloop.checkpoint.slices import Box, HostSlice
+from tpuloop.distributed.group import Group
+from tpuloop.errors import ConfigError
+
+
+class _Root(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, call: Callable[[], Any]) -> Any:
+        return call()
+
+
+class _Gather:
+    """A forward pre-hook that gathers the weights of the FSDP units around a module."""
+
+    def __init__(self, units: Sequence[Any]) -> None:
+        self.units = units
+
+    def __call__(self, *_: object) -> None:
+        for unit in self.units:
+            unit.unshard()
+
+    def __deepcopy__(self, _memo: object) -> "_Gather":
+        return _Gather([])
+
+
+class Sharded(Replicated):
+    shards = True
+
+    def __init__(self, device: Device, group: Group) -> None:
+        super().__init__(device, group)
+        self.description += ", sharded"
+        self.precisions = ("fp32", "bf16")  # fp16's scaler would judge each shard on its own
+        members: Any = dist.group.WORLD if device.type == "cuda" else group.process_group
+        self._mesh = DeviceMesh.from_group(members, device.type)
+        self._roots: list[Any] = []
+        self._units: list[Any] = []
+
+    def place(self, module: nn.Module) -> None:
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            raise ConfigError(
+                f"this {type(module).__name__} has sharded parameters already. With "
+                "parallel.shard on CPU or CUDA, build a new module, place it, and then load the "
+                "model's state_dict() into it."
+            )
+        equalize(module, self.group)
+        move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
+        scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
+        blocks = list(_blocks(module))
+        root: Any = _Root(module)
+        for unit in [*blocks, root]:
+            fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
+        for scalar in scalars:
+            scalar.data = scalar.data.to(self.device.torch_device)
+
+        block_of = {inner: block for block in blocks for inner in block.modules()}
+        for inner in module.modules():
+            inside = inner in block_of and inner is not block_of[inner]
+            gather = _Gather([root, block_of[inner]] if inside else [root])
+            inner.register_forward_pre_hook(gather, prepend=True)
+        root(lambda: None)  # FSDP takes the first module that runs as its root
+        self._roots.append(root)
+        self._units += [*blocks, root]
+        self.release()
+
+    def begin_micro_batch(self) -> None:
+        for root in self._roots:
+            root.unshard()
+
+    def backward(self, loss: Tensor) -> None:
+        for root in self._roots:
+            loss = root(loss.clone)
+        loss.backward()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self.release()  # gathered weights would go stale at the optimizer's step
+        super().reduce_gradients([p for p in parameters if not isinstance(p, DTensor)])
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float) -> None:
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        squares = torch.zeros((), device=self.device.torch_device)
+        for grad in grads:
+            copies = 1 if isinstance(grad, DTensor) else self.replicas
+            squares += _local(grad).float().norm().square() / copies
+        norm = (self.all_mean(squares) * self.replicas).sqrt()
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for grad in grads:
+            _local(grad).mul_(factor)
+
+    def is_sharded(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
+        held = [self._held(tensor) for tensor in tensors]
+        copies = self.device.snapshot([data for _, data in held])
+        return [
+            [] if start is None else [HostSlice(start, copy)]
+            for (start, _), copy in zip(held, copies, strict=True)
+        ]
+
+    def _held(self, tensor: Tensor) -> tuple[tuple[int, ...] | None, Tensor]:
+        """Where this rank's part starts, or None if it writes nothing, and that part."""
+        origin = (0,) * tensor.dim()
+        if not isinstance(tensor, DTensor):
+            return origin, tensor
+        (placement,) = tensor.placements
+        if isinstance(placement, Shard):
+            box = Box.chunk(tensor.shape, placement.dim, self.replica, self.replicas)
+            return None if 0 in box.shape else box.start, _local(tensor)
+        return origin if self.replica == 0 else None, tensor.full_tensor()
+
+    def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
+        if like is None or like.shape != tuple(shape):
+            return [Box.whole(shape)]
+        return [Box.chunk(shape, 0, self.replica, self.replicas)]
+
+    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
+        local = parts[0].to(self.device.torch_device)
+        if like is None:
+            return local
+        if like.shape != tuple(shape):  # factored optimizer state
+            return DTensor.from_local(local, self._mesh, [Replicate()])
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(local, self._mesh, [Shard(0)], shape=like.shape, stride=stride)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
+
+
+def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of lists of layers. Each is gathered only while it runs."""
+    uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            own = [id(p) for _, p in child.named_parameters(remove_duplicate=False)]
+            listed = isinstance(module, nn.ModuleList | nn.Sequential)
+            is_layer = type(child).forward is not nn.Module.forward and any(child.children())
+            if listed and is_layer and own and all(uses[p] == own.count(p) for p in own):
+                yield child
+            else:
+                yield from search(child)
+
+    return search(model)

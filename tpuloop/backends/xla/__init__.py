@@ -1,0 +1,1 @@
+"""XLA, through torch_xla. No other folder imports it."""

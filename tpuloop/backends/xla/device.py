@@ -1,0 +1,105 @@
+"""An XLA device. It traces operations, and runs them as one compiled graph at each sync."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.profiler as xp
+import torch_xla.runtime as xr
+from torch import Tensor, nn
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+from tpuloop.backends.compiler import Stepper, Update
+from tpuloop.backends.device import Device, Monitor, Say
+from tpuloop.backends.xla import counters, private
+from tpuloop.process import warn
+from tpuloop.state import State
+
+
+class XlaDevice(Device):
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device, f"XLA ({xr.device_type()})")
+
+    def prepare(self, module: nn.Module) -> None:
+        for inner in module.modules():
+            if getattr(inner, "use_kernels", False) is True:  # its train() would raise on XLA
+                warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
+                inner.use_kernels = False  # type: ignore[assignment]
+
+    def feed(
+        self, batches: Iterator[list[Tensor]], sharding: Any, ahead: bool
+    ) -> Generator[list[Tensor]]:
+        if not ahead:
+            yield from super().feed(batches, sharding, ahead)
+            return
+        loader = MpDeviceLoader(
+            batches,
+            self.torch_device,
+            input_sharding=sharding,
+            batches_per_execution=2**62,  # the loop calls sync() itself
+            loader_prefetch_size=4,
+            device_prefetch_size=2,  # it waits for this many batches before it sends the first
+        )
+        try:
+            yield from loader
+        finally:
+            private.close_loader(loader)
+
+    def send(self, tensors: list[Tensor], sharding: Any = None) -> list[Tensor]:
+        return list(xm.send_cpu_data_to_device(tensors, self.torch_device, sharding))
+
+    def seed(self, seed: int) -> None:
+        xm.set_rng_state(seed)
+
+    def sync(self) -> None:
+        torch_xla.sync()
+
+    def sync_after_user_code(self, tensors: Callable[[], list[Tensor]]) -> None:
+        # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
+        copies = private.plain_copies([tensor for tensor in tensors() if not tensor.is_cpu])
+        clones = [tensor.detach().clone() for tensor in copies]
+        self.sync()
+        private.overwrite(copies, clones)
+
+    def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        fetched = iter(private.fetch([tensor for tensor in tensors if not tensor.is_cpu]))
+        return [t.detach().clone() if t.is_cpu else next(fetched) for t in tensors]
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [copy.contiguous() for copy in self.read(tensors)]
+
+    def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
+        from tpuloop.backends.xla.replay.step import replayed
+
+        return replayed(stepper, state, self.torch_device, warn)
+
+    def keep_compiled_in(self, folder: Path, rank: int) -> None:
+        folder /= f"rank-{rank}"
+        if xr.device_type() == "CPU":
+            warn("train.compile_cache has no effect: XLA's CPU device cannot load what it stores")
+        elif not private.has_compile_cache():
+            xr.initialize_cache(str(folder))
+        elif os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(folder):
+            warn("train.compile_cache has no effect: this process has already compiled for XLA")
+
+    def compile_seconds(self) -> float:
+        return counters.read().compile_s
+
+    def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
+        from tpuloop.backends.xla.diagnostics import Diagnostics
+
+        return [Diagnostics(warn, few_shapes).step]
+
+    @contextlib.contextmanager
+    def profiling(self, folder: Path) -> Iterator[None]:
+        xp.start_trace(str(folder))
+        try:
+            yield
+            xm.wait_device_ops()
+        finally:
+            xp.stop_trace()

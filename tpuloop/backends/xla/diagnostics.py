@@ -1,0 +1,130 @@
+"""Say once, with the cause, what makes steps slow on XLA."""
+
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tpuloop.backends.xla import counters
+from tpuloop.trees import Packed
+
+_WARM_UP = 5  # steps of a launch that are expected to compile
+_SPARE_COMPILES = 3  # XLA also compiles anew when a rate reaches exactly 0, and the like
+_FIRST_LOOKS, _LOOK_EVERY = 64, 17  # a prime, so that it meets hooks that act every n steps
+_LONGEST_SEARCH = 200  # steps
+_READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__"}
+_READS |= {"__format__", "__repr__", "to"}
+
+
+class Diagnostics:
+    def __init__(self, warn: Callable[[str], None], few_shapes: bool) -> None:
+        """`few_shapes` says that batches are padded to a few lengths already."""
+        self._warn, self._few_shapes = warn, few_shapes
+        self._steps = self._odd_compiles = self._searched = 0
+        self._said: set[str] = set()
+        self._shapes: list[torch.Size] = []  # of the latest micro-batch
+        self._seen: set[tuple[torch.Size, ...]] = set()
+
+    @contextlib.contextmanager
+    def step(self, number: int, batches: Sequence[Packed]) -> Iterator[None]:
+        self._steps += 1
+        searching = self._searched > 0 and "read" not in self._said
+        looks = searching or self._steps < _FIRST_LOOKS or number % _LOOK_EVERY == 0
+        compiles = counters.compiles()
+        before = counters.read() if looks else None  # too slow for every step
+        if searching:
+            with _ReadFinder() as finder:
+                yield
+            self._report_read(finder.where)
+        else:
+            yield
+        change = None if "compile" in self._said else self._new_shape(batches)
+        if counters.compiles() > compiles and self._steps > _WARM_UP:
+            self._report_compile(number, change)
+        if before is not None:
+            self._check_counters(before, counters.read())
+
+    def _check_counters(self, before: counters.Counts, now: counters.Counts) -> None:
+        if fallbacks := now.fallbacks_since(before):
+            self._once(
+                "fallback",
+                f"XLA lacks {', '.join(fallbacks)}, so each such step stops to run it on the CPU. "
+                "Write it with other operations.",
+            )
+        elif now.reads > before.reads and not self._searched:
+            self._searched = 1  # the next steps look for the line
+
+    def _new_shape(self, batches: Sequence[Packed]) -> str | None:
+        change = None
+        for batch in batches:
+            shapes = [tensor.shape for tensor in batch.tensors]
+            if shapes != self._shapes and tuple(shapes) not in self._seen:
+                self._seen.add(tuple(shapes))
+                change = "the batch's fields changed"
+                names = batch.outline.names()
+                for name, old, new in zip(names, self._shapes, shapes, strict=False):
+                    if old != new:
+                        change = f"{name} changed its shape from {list(old)} to {list(new)}"
+                        break
+            self._shapes = shapes
+        return change
+
+    def _report_compile(self, step: int, change: str | None) -> None:
+        self._odd_compiles += change is None
+        if change and not self._few_shapes:
+            advice = "Pad batches to a few fixed shapes, as tpuloop.PadCollate does."
+            self._once("compile", f"XLA compiled again at step {step}: {change}. {advice}")
+        elif self._odd_compiles > _SPARE_COMPILES:
+            self._once(
+                "compile",
+                f"XLA compiled again at step {step}, and not because of the batch's shape. A hook "
+                "probably takes another branch, or makes a tensor of another size, at some steps.",
+            )
+
+    def _report_read(self, where: str | None) -> None:
+        self._searched += 1
+        if where or self._searched > _LONGEST_SEARCH:
+            self._once(
+                "read",
+                f"a step reads a value back from the device{f' at {where}' if where else ''}, "
+                "which stalls XLA and runs part of the step twice. Keep it as a tensor, or give "
+                "it to self.log().",
+            )
+
+    def _once(self, kind: str, text: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self._warn(text)
+
+
+class _ReadFinder(TorchFunctionMode):
+    """Slows every operation a little, so it is used only once the counters have shown a read."""
+
+    where: str | None = None
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        reads = getattr(function, "__name__", "") in _READS and getattr(args[0], "is_xla", False)
+        if reads and not getattr(result, "is_xla", False) and self.where is None:
+            self.where = _users_line()
+        return result
+
+
+def _users_line() -> str | None:
+    """The innermost line outside torch, or failing that, inside it. None if the read is ours."""
+    ours = str(Path(__file__).parents[2]) + os.sep
+    frames = traceback.extract_stack()[:-2]
+    last_of_ours = max(n for n, frame in enumerate(frames) if frame.filename.startswith(ours))
+    called = frames[last_of_ours + 1 :]
+    if not called:
+        return None
+    outside = [f for f in called if not f.filename.startswith(os.path.dirname(torch.__file__))]
+    innermost = (outside or called)[-1]
+    return f"{innermost.filename}, line {innermost.lineno}"

@@ -1,0 +1,175 @@
+"""Capture what XLA has traced as a graph that can run again on other inputs."""
+
+import dataclasses
+import gc
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tpuloop.backends.xla.private import are_pending, fetch, is_sharded, overwrite, plain_copies
+from tpuloop.backends.xla.replay import private
+from tpuloop.checkpoint.slices import raw
+
+_SMALL = 2**16  # a constant with up to this many values is copied, and compared by value
+_SEED_TIMES, _SEED_PLUS = 214013, 2531011  # how XLA moves its seed on after each use
+_MOST_SEEDS, _MOST_DRAWS = 8, 10_000
+
+
+class Work(NamedTuple):
+    """Something to trace. It may change `state` in place, and `inputs` differ from call to call."""
+
+    key: Hashable  # equal keys promise equal graphs
+    trace: Callable[[list[Tensor]], tuple[list[Tensor], Any]]  # inputs to results, and notes
+    state: list[Tensor]
+    inputs: list[Tensor]  # those on the host are sent
+    seed: Callable[[int], int]  # the nth seed that `trace` gives the device
+
+
+class NotReplayable(Exception):
+    """What the work does that a graph cannot repeat."""
+
+
+class _Seed(NamedTuple):
+    """A graph input that follows from one of the work's seeds."""
+
+    number: int
+    times: int = 1
+    plus: int = 0
+
+    def value(self, work: Work) -> int:
+        return (self.times * work.seed(self.number) + self.plus + 2**63) % 2**64 - 2**63
+
+
+@dataclasses.dataclass
+class Graph:
+    """Two graphs are equal if replaying either would do the same."""
+
+    name: bytes
+    slots: list[int]  # where each input is in: state, inputs, seeds, constants
+    seeds: list[_Seed]
+    changed: list[int]  # the state that the first outputs replace
+    notes: Any
+    constant_values: list[object]
+    constants: list[Tensor] = dataclasses.field(compare=False)
+
+    def replay(self, work: Work, device: torch.device) -> list[Tensor]:
+        seeds = [torch.tensor(seed.value(work)) for seed in self.seeds]
+        given = work.state + on_device(work.inputs + seeds, device) + self.constants
+        outputs = private.run_graph(self.name, [given[slot] for slot in self.slots])
+        overwrite([work.state[number] for number in self.changed], outputs)
+        return outputs[len(self.changed) :]
+
+
+class Trace:
+    """One run of the work's Python. Nothing is computed until `run`, or until XLA's next sync."""
+
+    def __init__(self, work: Work, device: torch.device) -> None:
+        self._work, self._device = work, device
+        inputs = on_device(work.inputs, device)
+        buffers = private.buffers(work.state + inputs)
+        self._ids = [private.tensor_id(tensor) for tensor in work.state]
+        self._slots: dict[int | None, int] = {}
+        for slot, buffer in enumerate(buffers):
+            self._slots.setdefault(buffer, slot)  # a tied tensor is there twice
+        results, self.notes = work.trace(inputs)
+        self.results = [result + 0 for result in results]  # each needs an output of its own
+
+    def capture(self) -> Graph:
+        work, changed = self._work, self._changed()
+        self._outputs = [work.state[number] for number in changed] + self.results
+        self._aliases = _aliases_of(self._outputs)
+        inputs = private.graph_inputs(self._outputs)
+        self._arguments = [value for _, value in inputs]
+
+        # Each input of the graph is one of the work's tensors, a seed, or a constant.
+        slots = [self._slots.get(buffer) for buffer, _ in inputs]
+        seeds = [n for n, (buffer, _) in enumerate(inputs) if buffer is None]
+        constants = [n for n, slot in enumerate(slots) if slot is None and n not in seeds]
+        replaced = set(changed)
+        self._donated = [inputs[n][1] for n, slot in enumerate(slots) if slot in replaced]
+        for slot, number in enumerate(seeds + constants, len(work.state) + len(work.inputs)):
+            slots[number] = slot
+
+        name = private.graph_hash(self._outputs, self._donated, compile_it=False)
+        seed_values = fetch([inputs[number][1] for number in seeds])
+        values, tensors = _copy_constants([inputs[number] for number in constants], self._device)
+        return Graph(
+            name=name,
+            slots=[slot for slot in slots if slot is not None],
+            seeds=[_seed_of(int(value), work) for value in seed_values],
+            changed=changed,
+            notes=self.notes,
+            constant_values=values,
+            constants=tensors,
+        )
+
+    def run(self) -> list[Tensor]:
+        """Compute the captured graph, with the executable that its replays will use."""
+        name = private.graph_hash(self._outputs, self._donated, compile_it=True)
+        overwrite(self._outputs, private.run_graph(name, self._arguments))
+        private.refresh(self._aliases)
+        return self.results
+
+    def _changed(self) -> list[int]:
+        state = self._work.state
+        with torch.no_grad():
+            for tensor in plain_copies(state):  # as they are, they would be no outputs
+                tensor.copy_(torch.maximum(tensor, tensor))
+        pending = are_pending(state)
+        return [n for n, id_ in enumerate(self._ids) if pending[n] and self._ids.index(id_) == n]
+
+
+def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    sent = iter(private.upload(on_host, device) if on_host else [])
+    return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]
+
+
+def _aliases_of(outputs: list[Tensor]) -> list[Tensor]:
+    """Other names for the outputs, such as a kept state_dict(). Other pending work is refused."""
+    ids = set(map(private.tensor_id, outputs))
+
+    def pending() -> list[Tensor]:
+        live = [o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.is_xla]
+        return [t for t, waits in zip(live, are_pending(live), strict=True) if waits]
+
+    found = pending()
+    if any(private.tensor_id(tensor) not in ids for tensor in found):
+        del found
+        gc.collect()
+        found = pending()
+    for tensor in found:
+        if private.tensor_id(tensor) not in ids:
+            raise NotReplayable(
+                f"it keeps or changes a tensor of the shape {list(tensor.shape)} other than by "
+                "updating State in place"
+            )
+    return found
+
+
+def _copy_constants(
+    inputs: list[tuple[int | None, Tensor]], device: torch.device
+) -> tuple[list[object], list[Tensor]]:
+    """Constants are Python numbers, and tensors from outside State.
+
+    Returns values by which to compare them with another trace's, and the tensors to replay with.
+    """
+    values: list[object] = [buffer for buffer, _ in inputs]
+    tensors = [tensor for _, tensor in inputs]
+    small = [n for n, t in enumerate(tensors) if t.numel() <= _SMALL and not is_sharded(t)]
+    for number, copy in zip(small, fetch([tensors[n] for n in small]), strict=True):
+        values[number], tensors[number] = bytes(raw(copy.contiguous())), copy
+    return values, on_device(tensors, device)
+
+
+def _seed_of(value: int, work: Work) -> _Seed:
+    """Recomputing activations goes back to a seed from the middle of the step."""
+    times, plus = 1, 0
+    for _ in range(_MOST_DRAWS):
+        for number in range(_MOST_SEEDS):
+            if (seed := _Seed(number, times, plus)).value(work) == value:
+                return seed
+        times, plus = times * _SEED_TIMES % 2**64, (plus * _SEED_TIMES + _SEED_PLUS) % 2**64
+    raise NotReplayable("it sets XLA's seed itself")

@@ -1,0 +1,56 @@
+"""Private calls that capture a graph and run it again, as torch_xla's own Dynamo bridge does."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch_xla import _XLAC
+
+
+def tensor_id(tensor: Tensor) -> int:
+    return _XLAC._xla_get_tensor_id(tensor)
+
+
+def run_graph(name: bytes, inputs: list[Tensor]) -> list[Tensor]:
+    return _XLAC._run_cached_graph(name, inputs)
+
+
+def buffers(tensors: list[Tensor]) -> list[int]:
+    """What identifies each tensor's memory. Ids would not do: under SPMD, looking changes them."""
+    _XLAC._xla_wait_device_ops([])
+    return _XLAC._get_tensors_handle(tensors)
+
+
+def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
+    """The device data that `outputs` are computed from, with its buffer, or None for a seed."""
+    ids, values = _XLAC._get_tensors_xla_device_data_node(outputs)
+    seed = _XLAC._get_seed_info_id()
+    found = zip(ids, buffers(values), values, strict=True)
+    return [(None if id_ == seed else buffer, value) for id_, buffer, value in found]
+
+
+def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -> bytes:
+    """Name the graph. It will write its outputs into the `donated` inputs' memory."""
+    for tensor in donated:
+        _XLAC._set_buffer_donation(tensor, True)
+    before = _XLAC._xla_get_enable_alias_with_buffer_donor_config()
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        name = _XLAC._get_graph_hash(outputs)
+        if compile_it:
+            _XLAC._xla_warm_up_cache(outputs, [])
+        return name
+    finally:
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(before)
+        for tensor in donated:
+            _XLAC._set_buffer_donation(tensor, False)
+
+
+def refresh(views: Iterable[Tensor]) -> None:
+    for view in views:
+        torch._functionalize_sync(view)
+
+
+def upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Send host tensors at once, each to a buffer of its own."""
+    return _XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), None)

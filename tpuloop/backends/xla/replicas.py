@@ -1,0 +1,49 @@
+"""XLA with one process for each chip."""
+
+from collections.abc import Sequence
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch import Tensor
+
+from tpuloop.backends.replicated import Replicated
+from tpuloop.backends.xla import counters
+
+
+class ReplicasInGraph(Replicated):
+    """Processes that XLA knows as its replicas, so that they meet inside the graph."""
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if grads:
+            xm.all_reduce(xm.REDUCE_SUM, grads, scale=1 / self.replicas)
+
+    def all_mean(self, tensor: Tensor) -> Tensor:
+        return xm.all_reduce(xm.REDUCE_SUM, tensor, scale=1 / self.replicas)
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        # Every replica must run the same graph, so which one is first is data, not a branch.
+        (first,) = self.device.send([torch.tensor(self.replica == 0)])
+        mine = torch.where(first, tensor, torch.zeros_like(tensor))
+        summable = mine.int() if mine.dtype is torch.bool else mine
+        return xm.all_reduce(xm.REDUCE_SUM, summable).to(tensor.dtype)
+
+
+class ReplicasOverHost(Replicated):
+    """Processes that XLA sees as unrelated, as on its CPU device. They meet over the host group."""
+
+    def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        self.device.sync()
+        with counters.our_own_reads():
+            super().reduce_gradients(parameters)
+
+    def all_mean(self, tensor: Tensor) -> Tensor:
+        return super().all_mean(self._on_host(tensor)).to(tensor.device)
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        return super()._broadcast(self._on_host(tensor)).to(tensor.device)
+
+    def _on_host(self, tensor: Tensor) -> Tensor:
+        self.device.sync()
+        with counters.our_own_reads():
+            return tensor.cpu()

@@ -1,0 +1,144 @@
+"""Start XLA's runtime in the layout that was asked for. A process can do that only once."""
+
+import os
+import socket
+
+import torch.distributed as dist
+import torch_xla
+import torch_xla.runtime as xr
+
+from tpuloop.backends.layout import Layout
+from tpuloop.backends.xla import private
+from tpuloop.backends.xla.device import XlaDevice
+from tpuloop.backends.xla.replicas import ReplicasInGraph, ReplicasOverHost
+from tpuloop.backends.xla.spmd import Spmd
+from tpuloop.distributed.group import Group
+from tpuloop.errors import ConfigError
+
+_RESTART = "Restart the process (in a notebook, the kernel), and run this before other XLA work."
+_KAGGLE_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
+
+_opened_as: str | None = None  # on a TPU: which chips this process has taken
+
+
+def open_xla(index: int | None, shard: bool, group: Group) -> Layout:
+    private.check_version()
+    if private.tpu_chips() and not private.has_libtpu():
+        raise ConfigError(
+            "this machine has a TPU but no libtpu, so XLA would train on the CPU. Install "
+            'tpuloop\'s `tpu` extra (pip install ".[tpu]" in its checkout), or set device=cpu.'
+        )
+    if group.size > 1:
+        return _process_per_chip(shard, group)
+    return _all_chips(shard) if index is None else _one_chip(index)
+
+
+def check_can_launch() -> None:
+    """A TPU belongs to the process that opened it, so ranks started here would find it busy."""
+    if _on_tpu() and private.runtime_is_open():
+        raise ConfigError(
+            "parallel.processes needs the TPU, but this process has already opened it. "
+            f"Set parallel.processes=1 to use all chips from here. Or else: {_RESTART}"
+        )
+
+
+def _all_chips(shard: bool) -> Layout:
+    _take_tpu("all chips", strict=False)
+    if xr.global_runtime_device_count() == 1:
+        return Layout(_device(), Group())
+    if not xr.is_spmd():
+        if private.has_made_tensors():
+            raise ConfigError(
+                "device: xla runs SPMD over all chips, but this process has already used XLA "
+                f"without SPMD. Set device=xla:0 to use one chip. Or else: {_RESTART}"
+            )
+        xr.use_spmd()
+    if xr.process_count() == 1:
+        return Spmd(_device(), Group(), shard)
+    if not dist.is_initialized():  # a pod, whose runtime knows the hosts
+        dist.init_process_group("gloo", init_method="xla://")
+    return Spmd(_device(), Group(dist.group.WORLD), shard)
+
+
+def _one_chip(index: int) -> Layout:
+    if xr.is_spmd():
+        raise ConfigError(
+            f"device: xla:{index} is one chip, but this process has already used SPMD over all "
+            f"of them. Set device=xla. Or else: {_RESTART}"
+        )
+    count = private.tpu_chips() if _on_tpu() else xr.addressable_runtime_device_count()
+    if index >= count:
+        raise ConfigError(f"device: there is no xla:{index}; this host has {count}, from xla:0 on")
+    if not _on_tpu():
+        return Layout(_device(index), Group())
+    if _take_tpu(f"chip {index}"):
+        port = _free_port()  # runs that share a host must not share a port
+        os.environ.update(
+            TPU_VISIBLE_CHIPS=str(index),
+            TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1",
+            TPU_PROCESS_BOUNDS="1,1,1",
+            TPU_PROCESS_ADDRESSES=f"localhost:{port}",
+            TPU_PROCESS_PORT=str(port),
+            CLOUD_TPU_TASK_ID="0",
+        )
+    return Layout(_device(), Group())
+
+
+def _process_per_chip(shard: bool, group: Group) -> Layout:
+    if shard or xr.is_spmd():
+        raise ConfigError(
+            "parallel.shard on XLA needs SPMD, which runs one process on each host: "
+            "leave parallel.processes at 1, and do not use torchrun"
+        )
+    if not _on_tpu():
+        return ReplicasOverHost(_device(), group)
+
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if local_size != private.tpu_chips():
+        raise ConfigError(
+            f"{local_size} processes cannot share this host's {private.tpu_chips()} chips. "
+            "Start one for each chip, or run the plain command, without torchrun, for SPMD."
+        )
+    if _take_tpu(f"chip {local_rank} as a replica"):
+        if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+            for name in _KAGGLE_PRESETS:
+                os.environ.pop(name, None)
+        private.become_replica(local_rank, local_size)
+    if xr.addressable_runtime_device_count() > 1:
+        raise ConfigError("TPU v2 and v3 have two devices on a chip: use parallel.processes=1")
+    if xr.world_size() > group.size:
+        raise ConfigError(
+            f"this TPU has {xr.world_size()} chips, but only {group.size} processes were "
+            "started together. On a pod, use torchrun or parallel.processes=1 on every host."
+        )
+    joined = xr.world_size() == group.size
+    return (ReplicasInGraph if joined else ReplicasOverHost)(_device(), group)
+
+
+def _take_tpu(wanted: str, strict: bool = True) -> bool:
+    """Whether the runtime is still to be set up. Refuses if it is open in another layout."""
+    global _opened_as
+    if not _on_tpu():
+        return False
+    fresh = not private.runtime_is_open()
+    if not fresh and _opened_as != wanted and (strict or _opened_as is not None):
+        raise ConfigError(
+            f"device: this process has already opened the TPU for {_opened_as or 'other work'}, "
+            f"and cannot change to {wanted}. {_RESTART}"
+        )
+    _opened_as = wanted
+    return fresh
+
+
+def _device(index: int | None = None) -> XlaDevice:
+    return XlaDevice(torch_xla.device(index))
+
+
+def _on_tpu() -> bool:
+    return bool(xr.device_type() == "TPU")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

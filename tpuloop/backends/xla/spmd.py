@@ -1,0 +1,122 @@
+"""XLA SPMD: one program over all chips, run by one process on each host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch import Tensor, nn
+
+from tpuloop.backends.device import Device
+from tpuloop.backends.layout import Layout
+from tpuloop.backends.replicated import equalize
+from tpuloop.backends.xla import private
+from tpuloop.checkpoint.slices import Box, HostSlice
+from tpuloop.distributed.group import Group
+
+_AXIS = "chips"
+
+
+class Spmd(Layout):
+    """Hosts share one program, and so one seed: together they are a single replica."""
+
+    def __init__(self, device: Device, group: Group, shard: bool) -> None:
+        super().__init__(device, group)
+        self.chips, self.shards = xr.global_runtime_device_count(), shard
+        self.description = f", SPMD over {self.chips} devices"
+        self.description += f" on {group.size} hosts" if group.size > 1 else ""
+        self.description += ", sharded" if shard else ""
+        self._mesh = xs.Mesh(list(range(self.chips)), (self.chips,), (_AXIS,))
+        self._own_chips = private.local_ordinals()
+        self._splits: dict[int, _SplitRows] = {}
+
+    def place(self, module: nn.Module) -> None:
+        if self.group.size > 1:
+            equalize(module, self.group)
+        # Under SPMD nothing leaves the host before its first use, and then only as shards.
+        super().place(module)
+        for parameter in module.parameters():
+            dim = self._split_dim(parameter.shape) if self.shards else None
+            xs.mark_sharding(parameter, self._mesh, _partition(parameter.dim(), dim))
+        for buffer in module.buffers():
+            xs.mark_sharding(buffer, self._mesh, _partition(buffer.dim(), None))
+
+    def _split_dim(self, shape: Sequence[int]) -> int | None:
+        """The first dimension that divides evenly, or else the longest, unless it is too short."""
+        if not shape or 0 in shape or max(shape) < self.chips:
+            return None
+        even = [dim for dim, size in enumerate(shape) if size % self.chips == 0]
+        return even[0] if even else list(shape).index(max(shape))
+
+    def input_sharding(self, rows: int) -> Any:
+        if rows not in self._splits:
+            self._splits[rows] = _SplitRows(self._mesh, rows, several_hosts=self.group.size > 1)
+        return self._splits[rows]
+
+    def own_rows(self, rows: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return rows
+        chunks = rows.chunk(self.chips)
+        return torch.cat([chunks[chip] for chip in self._own_chips])
+
+    def is_sharded(self, tensor: Tensor) -> bool:
+        return tensor.device.type == "xla" and private.is_sharded(tensor)
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
+        """Reading a sharded tensor whole is a collective, and compiles. Its shards are local."""
+        self.device.sync()
+        whole = iter(super().snapshot([each for each in tensors if not self.is_sharded(each)]))
+        return [_own_slices(each) if self.is_sharded(each) else next(whole) for each in tensors]
+
+    def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
+        dim = self._restored_dim(shape, like)
+        if dim is None:
+            return [Box.whole(shape)]
+        return [Box.chunk(shape, dim, chip, self.chips) for chip in self._own_chips]
+
+    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
+        dim = self._restored_dim(shape, like)
+        if dim is None:
+            tensor = parts[0].to(self.device.torch_device)
+            xs.mark_sharding(tensor, self._mesh, _partition(len(shape), None))
+            return tensor
+        full = Box.chunk(shape, dim, 0, self.chips).shape
+        sharding = self._mesh.get_op_sharding(_partition(len(shape), dim))
+        return private.from_shards([_padded(part, full) for part in parts], sharding, shape)
+
+    def _restored_dim(self, shape: Sequence[int], like: Tensor | None) -> int | None:
+        return self._split_dim(shape) if like is not None and like.shape == tuple(shape) else None
+
+
+class _SplitRows:
+    """A ShardingSpec for tensors of any rank: torch_xla's own skips those of other ranks."""
+
+    def __init__(self, mesh: Any, rows: int, several_hosts: bool) -> None:
+        self.minibatch = several_hosts  # each host then gives only its own rows
+        self._mesh, self._rows = mesh, rows
+        self._specs: dict[int, Any] = {}
+
+    def xla_spec(self, tensor: Tensor) -> Any:
+        rank = tensor.dim()
+        if rank == 0 or len(tensor) != self._rows:
+            return None
+        if rank not in self._specs:
+            self._specs[rank] = xs.ShardingSpec(self._mesh, _partition(rank, 0), self.minibatch)
+        return self._specs[rank].xla_spec(tensor)
+
+
+def _own_slices(tensor: Tensor) -> list[HostSlice]:
+    return [HostSlice(start, data) for start, data in private.local_shards(tensor)]
+
+
+def _partition(rank: int, split: int | None) -> tuple[str | None, ...]:
+    return tuple(_AXIS if dim == split else None for dim in range(rank))
+
+
+def _padded(part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if part.shape == shape:
+        return part
+    padded = part.new_zeros(shape)
+    padded[tuple(map(slice, part.shape))] = part
+    return padded

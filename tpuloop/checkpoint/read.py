@@ -1,0 +1,167 @@
+"""Read one checkpoint. No byte is handed on before its checksum has matched."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from tpuloop.checkpoint import manifest as manifests
+from tpuloop.checkpoint.encoding import DTYPES, decode
+from tpuloop.checkpoint.manifest import MANIFEST, METRICS, Damaged, Piece
+from tpuloop.checkpoint.slices import Box, raw
+from tpuloop.checkpoint.storage import Storage
+
+T = TypeVar("T")
+
+_THREADS = 4
+_WINDOW = 8 * 2**20  # a piece that nobody keeps is checked through this much memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """Stands for the stored tensor with this key."""
+
+    key: str
+
+
+class Checkpoint:
+    """Opening one checks its manifest, and that its files are there at their full sizes."""
+
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self.storage, self.folder, self.url = storage, folder, storage.url(folder)
+        self.verified: set[Piece] = set()
+        self.on_progress: Callable[[], None] = lambda: None
+        try:
+            data = storage.read(self._path(MANIFEST), manifests.MAX_BYTES)
+        except FileNotFoundError:
+            raise Damaged(f"{MANIFEST} is missing") from None
+        except ValueError as error:
+            raise Damaged(f"{MANIFEST} is not valid: {error}") from None
+        self.manifest = manifests.parse(data, self.url)
+        check_sizes(storage, folder, {name: f.size for name, f in self.manifest.files.items()})
+
+    def read(self, wanted: Mapping[str, Sequence[Box]]) -> dict[str, list[Tensor]]:
+        """These boxes of these tensors, from only the slices that overlap them."""
+        boxes = _in_threads(lambda key: self._read_boxes(key, wanted[key]), wanted)
+        return dict(zip(wanted, boxes, strict=True))
+
+    def value(self, tree: Any) -> Any:
+        """An entry's tree, with whole tensors on the CPU."""
+        keys = self.keys(tree)
+        read = self.read({key: [Box.whole(self.manifest.tensors[key].shape)] for key in keys})
+        return self.decode(tree, lambda key: read[key][0], lambda key: read[key][0])
+
+    @staticmethod
+    def outline(tree: Any) -> Any:
+        """An entry's tree, with a `Ref` for each tensor and nothing read."""
+        return decode(tree, Ref, lambda *_: None)
+
+    def keys(self, tree: Any) -> list[str]:
+        found: dict[str, None] = {}
+        decode(tree, found.setdefault, lambda key, *_: found.setdefault(key))
+        return list(found)
+
+    @staticmethod
+    def decode(tree: Any, tensor: Callable[[str], Any], data: Callable[[str], Tensor]) -> Any:
+        """Decode a tree, given its tensors and the bytes of its NumPy arrays."""
+
+        def array(key: str, dtype: np.dtype[Any], shape: list[int]) -> Any:
+            return np.ndarray(shape, dtype, buffer=raw(data(key)))
+
+        return decode(tree, tensor, array)
+
+    def file(self, name: str) -> bytes:
+        """One of the files that hold no tensors."""
+        record = self.manifest.files[name]
+        buffer = bytearray(record.head)
+        self._read_piece(Piece(name, 0, record.head, record.checksum), memoryview(buffer))
+        return bytes(buffer)
+
+    def about(self, name: str) -> dict[str, Any]:
+        """What an entry's object was when it was saved: its type, its arguments and the like."""
+        return self.value(self.manifest.entries[name].about) or {}
+
+    def metrics(self) -> bytes:
+        return self.file(METRICS) if METRICS in self.manifest.files else b""
+
+    def verify(self, pieces: Iterable[Piece] | None = None) -> None:
+        """Check these pieces, or all of them, skipping any that were read already."""
+
+        def check(piece: Piece) -> None:
+            self._read_piece(piece, memoryview(bytearray(min(piece.size, _WINDOW))))
+
+        pieces = self.manifest.pieces() if pieces is None else pieces
+        _in_threads(check, [piece for piece in pieces if piece not in self.verified])
+
+    def _read_boxes(self, key: str, boxes: Sequence[Box]) -> list[Tensor]:
+        stored = self.manifest.tensors[key]
+        empty = functools.partial(torch.empty, dtype=DTYPES[stored.dtype], device="cpu")
+        results = [empty(box.shape) for box in boxes]
+        for part in stored.slices:
+            held = Box(tuple(part.start), tuple(part.shape))
+            targets = [
+                (result[common.within(box)], common)
+                for result, box in zip(results, boxes, strict=True)
+                if (common := box.overlap(held))
+            ]
+            if not targets:
+                continue
+            target, common = targets[0]
+            if len(targets) == 1 and common == held and target.is_contiguous():
+                self._read_piece(stored.piece(part), raw(target))  # straight into place
+                continue
+            data = empty(held.shape)
+            self._read_piece(stored.piece(part), raw(data))
+            for target, common in targets:
+                target.copy_(data[common.within(held)])
+        return results
+
+    def _read_piece(self, piece: Piece, buffer: memoryview) -> None:
+        """Pass a piece through `buffer`, which holds all of it afterwards if it is large enough."""
+        digest, done = xxhash.xxh3_64(), 0
+        while done < piece.size:
+            window = buffer[: piece.size - done]
+            try:
+                count = self.storage.read_into(self._path(piece.file), piece.offset + done, window)
+            except FileNotFoundError:
+                raise Damaged(f"{piece.file} is missing") from None
+            if count < len(window):
+                raise Damaged(f"{piece.file} is cut short")
+            digest.update(window)
+            done += count
+        if digest.hexdigest() != piece.checksum:
+            end = piece.offset + piece.size
+            raise Damaged(f"{piece.file} fails its checksum in bytes {piece.offset} to {end}")
+        self.verified.add(piece)
+        self.on_progress()
+
+    def _path(self, name: str) -> str:
+        return f"{self.folder}/{name}".lstrip("/")
+
+
+def check_sizes(storage: Storage, folder: str, sizes: Mapping[str, int]) -> None:
+    by_folder = collections.defaultdict(list)
+    for name in sizes:
+        by_folder[name.rpartition("/")[0]].append(name)
+    for inner, names in by_folder.items():
+        found = storage.list(f"{folder}/{inner}".strip("/"))
+        for name in names:
+            size = found.get(name.rpartition("/")[2])
+            if size is None:
+                raise Damaged(f"{name} is missing")
+            if size != sizes[name]:
+                raise Damaged(f"{name} has {size:,} bytes, not {sizes[name]:,}")
+
+
+def _in_threads(work: Callable[[Any], T], items: Collection[Any]) -> list[T]:
+    if not items:
+        return []
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(work, items))

@@ -1,0 +1,1 @@
+"""The settings: their schema, their YAML, and the objects that they name."""

@@ -1,0 +1,188 @@
+"""Every setting, with its type and default. docs/config.md explains them."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tpuloop.errors import did_you_mean
+
+
+def _whole(value: Any) -> Any:
+    """People write 1e4 steps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _has_target(node: dict[str, Any]) -> dict[str, Any]:
+    if "_target_" not in node:
+        raise ValueError("needs a `_target_` that names a class or function")
+    return node
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|(xla|cuda)(:\d+)?", name):
+        raise ValueError(f"should be auto, xla, xla:N, cuda, cuda:N or cpu, not {name!r}")
+    return name
+
+
+def _trackers(nodes: list[Any]) -> list[Any]:
+    for node in nodes:
+        if isinstance(node, str) and node != "tensorboard":
+            hint = did_you_mean(node, ["tensorboard"])
+            raise ValueError(
+                f"takes tensorboard, and trackers with a `_target_`, not {node}.{hint}"
+            )
+    return nodes
+
+
+def _step_range(steps: list[int]) -> list[int]:
+    if len(steps) != 2 or steps[0] > steps[1]:
+        raise ValueError(f"should be [first_step, last_step], not {steps}")
+    return steps
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Natural = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Location = Annotated[str, Field(min_length=1)]
+Target = Annotated[dict[str, Any], AfterValidator(_has_target)]
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_defaults(cls, values: Any) -> Any:
+        return {} if values is None else values
+
+
+class Interval(Section):
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> "Interval":
+        if self.every_steps and self.every_epochs:
+            raise ValueError("takes every_steps or every_epochs, not both: set one to null")
+        return self
+
+
+class Data(Section):
+    train: Target | None = None
+    eval: Target | None = None
+    batch_size: Count
+    workers: Natural | None = None
+    shuffle: bool = True
+    collate: Any = None
+
+
+class Train(Section):
+    steps: Count | None = None
+    epochs: Positive | None = None
+    max_minutes: Positive | None = None
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
+    compile_cache: Location | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "Train":
+        if self.steps is None and self.epochs is None:
+            raise ValueError("needs a length: set train.steps or train.epochs")
+        if self.steps and self.epochs:
+            raise ValueError("takes train.steps or train.epochs, not both: set one to null")
+        return self
+
+
+class Eval(Interval):
+    batch_size: Count | None = None
+    best: str | None = None
+    mode: Literal["min", "max"] | None = None
+    patience: Count | None = None
+
+    @model_validator(mode="after")
+    def _can_be_judged(self) -> "Eval":
+        if self.best and not self.best.startswith("eval/"):
+            raise ValueError(f"watches eval metrics only. Did you mean eval.best=eval/{self.best}?")
+        if self.best and not self.mode and not self.best.endswith("loss"):
+            raise ValueError(f"needs eval.mode (min or max) to know what is best for {self.best}")
+        if self.patience and not self.best:
+            raise ValueError("needs eval.best, the metric that eval.patience watches")
+        if self.patience and not (self.every_steps or self.every_epochs):
+            raise ValueError("needs eval.every_steps or eval.every_epochs for eval.patience")
+        return self
+
+
+class Checkpoint(Interval):
+    every_minutes: Positive | None = 10.0
+    keep_last: Count | None = 3
+    keep_every_steps: Count | None = None
+    frozen: bool = True
+
+
+class Log(Section):
+    every_steps: Count = 10
+    to: Annotated[list[Any], AfterValidator(_trackers)] = []
+    profile: Annotated[list[Count], AfterValidator(_step_range)] | None = None
+
+
+class Parallel(Section):
+    processes: Count = 1
+    shard: bool = False
+    timeout_s: Positive = 1800.0
+
+
+class Config(Section):
+    run_dir: Location
+    seed: Annotated[Natural, Field(lt=2**64)] = 0
+    device: Annotated[str, AfterValidator(_device)] = "auto"
+    engine: str | None = None
+    init_from: Location | None = None
+    init_skip: list[str] = []
+    init_prefix: str | None = None
+    resume_from: Location | None = None
+    model: Target | None = None
+    data: Data
+    optimizer: Target | None = None
+    scheduler: Target | None = None
+    train: Train
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    log: Log = Log()
+    parallel: Parallel = Parallel()
+    params: Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)] = {}
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Config":
+        if self.init_from and self.resume_from and self.checkpoint.frozen:
+            raise ValueError("set init_from or resume_from, not both")
+        if (self.init_skip or self.init_prefix) and not self.init_from:
+            raise ValueError("init_skip and init_prefix need init_from")
+        return self
+
+
+def settings(section: Any) -> Any:
+    """A config as YAML can hold it. Objects that were passed in from Python go by name."""
+    if isinstance(section, Section | dict):
+        return {settings(key): settings(value) for key, value in dict(section).items()}
+    if isinstance(section, list | tuple):
+        return [settings(value) for value in section]
+    if section is None or type(section) in (bool, int, float, str):
+        return section
+    if hasattr(section, "__qualname__"):
+        return f"{section.__module__}.{section.__qualname__}"
+    return f"<{type(section).__qualname__}>"
+
+
+def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    """The dotted name of every setting."""
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from keys(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name

@@ -1,0 +1,117 @@
+"""Run a source's batches through worker processes, if any, and on to the device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import multiprocessing.connection
+import os
+import signal
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from tpuloop.data.source import DataError, Source
+from tpuloop.process import die_with_parent
+from tpuloop.trees import Outline, Packed
+
+# Moves batches to the device. It takes their tensors, their rows, and whether it may run ahead.
+ToDevice = Callable[[Iterator[list[Tensor]], int, bool], Generator[list[Tensor]]]
+
+
+def fetch(
+    source: Source, starts: range, workers: int, pin_memory: bool, to_device: ToDevice
+) -> Generator[Packed]:
+    """The batches at `starts`, on the device. Close the generator to end its workers."""
+    if workers == 0:
+        # Not ahead: a thread that ran the dataset would share the global generators with the step.
+        yield from _send(map(source.__getitem__, starts), to_device, source.rows, ahead=False)
+    else:
+        with _workers(source, starts, workers, pin_memory) as batches:
+            yield from _send(batches, to_device, source.rows, ahead=True)
+
+
+def _send(
+    batches: Iterator[Packed | DataError], to_device: ToDevice, rows: int, ahead: bool
+) -> Iterator[Packed]:
+    """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
+    waiting: collections.deque[tuple[Outline, Any]] = collections.deque()
+    errors: list[BaseException] = []
+
+    def tensors() -> Iterator[list[Tensor]]:
+        try:
+            for batch in batches:
+                if isinstance(batch, DataError):
+                    raise batch
+                waiting.append((batch.outline, batch.position))
+                yield batch.tensors
+        except Exception as error:
+            errors.append(error)
+
+    with contextlib.closing(to_device(tensors(), rows, ahead)) as sent:
+        for on_device in sent:
+            yield Packed(on_device, *waiting.popleft())
+    if errors:
+        raise errors[0]
+
+
+class _Caught:
+    """Hands a worker's DataError over as it is: DataLoader would wrap it in a second traceback."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __getitem__(self, start: int) -> Any:
+        try:
+            return self.source[start]
+        except DataError as error:
+            return error
+
+
+@contextlib.contextmanager
+def _workers(source: Source, starts: Iterable[int], count: int, pin: bool) -> Iterator[Any]:
+    loader: DataLoader[Any] = DataLoader(
+        _Caught(source),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=starts,
+        num_workers=count,
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        worker_init_fn=functools.partial(_start_worker, os.getpid()),
+        generator=torch.Generator(),  # or DataLoader would draw from the global one
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+    )
+    # Workers inherit this mask, so a signal to the whole group leaves them working for the save.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        iterator: Any = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    try:
+        yield iterator
+    except (OSError, EOFError) as error:  # how a death shows when a batch was on its way
+        sentinels = {worker.sentinel: worker for worker in iterator._workers}
+        for ended in multiprocessing.connection.wait(list(sentinels), timeout=2):
+            raise DataError(
+                f"DataLoader worker (pid {sentinels[ended].pid}) died. "
+                "If memory ran out, lower data.workers."
+            ) from error
+        raise
+    finally:
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()  # it blocks SIGTERM, so DataLoader cannot end a stuck one
+            worker.join()
+
+
+def _start_worker(parent: int, _number: int) -> None:
+    die_with_parent(parent)
+
+
+def _unchanged(item: Any) -> Any:
+    return item

@@ -1,0 +1,81 @@
+"""Any rank may ask for a save or a stop, and so may a signal or a clock. All ranks agree on it."""
+
+import math
+import signal
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tpuloop.distributed.group import Group
+from tpuloop.distributed.signals import Signals
+from tpuloop.distributed.supervisor import supervised
+from tpuloop.distributed.watchdog import Phase, Watchdog
+from tpuloop.errors import Interrupted
+from tpuloop.process import interactive
+
+
+class Requests(NamedTuple):
+    save: bool = False
+    stop: bool = False
+    finish: bool = False  # stop, and train nothing when launched again
+
+
+class Control:
+    """While it is entered, SIGTERM and Ctrl-C are requests to stop."""
+
+    def __init__(
+        self,
+        group: Group,
+        watchdog: Watchdog,
+        save_minutes: float | None,
+        stop_minutes: float | None,
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        self._group, self._watchdog = group, watchdog
+        self._signals = Signals(group.rank == 0 and not supervised(), supervised())
+        self._clock = clock or time.monotonic
+        self._save_interval = 60 * (save_minutes or math.inf)
+        self._save_time = self._clock() + self._save_interval
+        self._stop_time = self._clock() + 60 * (stop_minutes or math.inf)
+        self._save = self._stop = self._finish = False
+        self.signal = 0  # the signal that all ranks know of
+
+    def __enter__(self) -> "Control":
+        self.restart_save_timer()  # start-up does not count
+        self._signals.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._signals.__exit__()
+
+    def request_save(self) -> None:
+        self._save = True
+
+    def request_stop(self, finished: bool) -> None:
+        self._stop = True
+        self._finish |= bool(finished)
+
+    def restart_save_timer(self) -> None:
+        self._save_time = self._clock() + self._save_interval
+
+    def agree(self) -> Requests:
+        """Take every rank's requests, and clear them. No two clocks agree, so any one counts."""
+        self._watchdog.phase(Phase.AGREEING)
+        now = self._clock()
+        save = self._save or now > self._save_time
+        stop = self._stop or now > self._stop_time
+        agreed = self._group.all_max([save, stop, self._finish, self._signals.received])
+        self._save = self._stop = self._finish = False
+        self.signal = agreed[3]
+        return Requests(bool(agreed[0]), bool(agreed[1] or self.signal), bool(agreed[2]))
+
+    def interrupted(self) -> bool:
+        """Whether any rank has had a signal. Other requests wait for `agree`."""
+        (self.signal,) = self._group.all_max([self._signals.received])
+        return self.signal != 0
+
+    def exit_if_signalled(self) -> None:
+        if self.signal == signal.SIGINT and interactive():
+            raise KeyboardInterrupt
+        if self.signal:
+            raise Interrupted(self.signal)

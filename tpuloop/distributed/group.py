@@ -1,0 +1,113 @@
+"""The processes of a run, and what they tell each other. It all stays on the host, over gloo."""
+
+import atexit
+import contextlib
+import datetime
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from tpuloop.errors import ConfigError, Error
+
+T = TypeVar("T")
+
+_SLACK_S = 60  # the watchdog, which can say why, must time out before gloo does
+
+
+def launched() -> bool:
+    """Whether this is one of several ranks that torchrun or `parallel.processes` started."""
+    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+class Group:
+    """The ranks of a run. Every rank must call each method, in the same order."""
+
+    def __init__(self, process_group: "dist.ProcessGroup | None" = None) -> None:
+        self.process_group = process_group
+        self.rank = process_group.rank() if process_group else 0
+        self.size = process_group.size() if process_group else 1
+
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        if self.process_group is None:
+            return [value]
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        return self.all_gather(value if self.rank == 0 else None)[0]
+
+    def all_max(self, values: list[int]) -> list[int]:
+        """Each value's maximum over the ranks: one small message, cheap enough for each step."""
+        if self.process_group is None:
+            return values
+        tensor = torch.tensor(values, dtype=torch.int32, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.process_group)
+        return tensor.tolist()
+
+    def all_or_none(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`. If it raises an `Error` on any rank, all ranks raise it."""
+        try:
+            result = work()
+        except Error as error:
+            self._raise_first(error)
+            raise
+        self._raise_first(None)
+        return result
+
+    def check_equal(self, what: str, value: object) -> None:
+        first, *others = self.all_gather(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ConfigError(f"{what} differs: {first} on rank 0, but {other} on rank {rank}")
+
+    def _raise_first(self, own: Error | None) -> None:
+        for rank, error in enumerate(self.all_gather(own)):
+            if error is not None:
+                raise own if own is not None and rank == self.rank else error
+
+
+def join(timeout_s: float, cuda: bool = False, purpose: str = "loop") -> Group:
+    """Meet the other ranks. A group serves one thread, so each `purpose` gets its own."""
+    timeout = datetime.timedelta(seconds=timeout_s + _SLACK_S)
+    if launched() and not dist.is_initialized():
+        with _hushed():
+            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
+        atexit.register(_leave)
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return Group()
+    return Group(_host_group(dist.group.WORLD, purpose, timeout))
+
+
+@functools.cache
+def _host_group(_world: object, _purpose: str, timeout: datetime.timedelta) -> Any:
+    with _hushed():
+        return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """gloo prints a line to standard output on every rank, for every group."""
+    sys.stdout.flush()
+    output = os.dup(1)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(output, 1)
+        os.close(output)
+
+
+def _leave() -> None:
+    """Groups that are left to the interpreter's shutdown can abort it."""
+    _host_group.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,32 @@
+"""Where a supervised rank starts."""
+
+import mmap
+import os
+import pickle
+import signal
+import sys
+
+from tpuloop.errors import describe
+from tpuloop.process import die_with_parent, quick_imports
+
+
+def main() -> None:
+    job, parent = map(int, sys.argv[1:])
+    die_with_parent(parent)  # before the slow imports
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an early Ctrl-C needs no traceback from each
+
+    with quick_imports():
+        import torch._dynamo  # noqa: F401 (every torch optimizer will)
+        import torch.distributed as dist
+
+        from tpuloop.distributed.board import Board, Failure
+
+    try:
+        with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
+            settings, work = pickle.loads(data)
+        settings.adopt()
+        work()
+    except Exception as error:  # too early for the watchdog
+        failure = Failure(*describe(error))
+        Board(dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))).fail(failure)
+        sys.exit(failure.status)

@@ -1,0 +1,163 @@
+"""`parallel.processes: N`: start ranks on this host, and end with their result.
+
+torch's launcher would do, but it loses exit codes and leaves ranks behind when it is killed.
+"""
+
+import datetime
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from typing import IO
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from tpuloop.distributed.board import Board
+from tpuloop.distributed.signals import Signals
+from tpuloop.errors import ConfigError, Error, Interrupted
+from tpuloop.process import in_notebook
+
+_PARENT = "TPULOOP_SUPERVISOR"
+_POLL_S = 0.05
+_AFTER_SAVING = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def supervised() -> bool:
+    return os.environ.get(_PARENT) == str(os.getppid())
+
+
+def supervise(work: Callable[[], object], count: int, timeout_s: float) -> None:
+    """Run `work` in `count` fresh processes. Raises what the first of them to fail raised."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=datetime.timedelta(seconds=30),
+        master_listen_fd=listener.detach(),
+    )
+    ranks: list[subprocess.Popen[bytes]] = []
+    with _packed(work) as job, Signals() as signals:
+        try:
+            ranks += (_start(job, rank, count, port) for rank in range(count))
+            relays = [_relay(rank.stdout) for rank in ranks if rank.stdout]
+            _wait(ranks, Board(store), signals, timeout_s)
+        finally:
+            for rank in ranks:
+                rank.kill()
+            for rank in ranks:
+                rank.wait()
+        for relay in relays:
+            relay.join(1)
+
+
+def _wait(
+    ranks: list[subprocess.Popen[bytes]], board: Board, signals: Signals, timeout_s: float
+) -> None:
+    forwarded, deadline = False, float("inf")
+    while True:
+        codes = [rank.poll() for rank in ranks]
+        if failure := board.failure():
+            raise (ConfigError if failure.status == ConfigError.status else Error)(failure.text)
+        for number, code in enumerate(codes):
+            if code not in (None, 0, *_AFTER_SAVING):
+                raise _death(number, code or 0, signals)
+        if None not in codes:
+            if status := max(code or 0 for code in codes):
+                raise Interrupted(status - 128)
+            return
+        if signals.received and not forwarded:
+            forwarded = True
+            for rank in ranks:
+                rank.send_signal(signals.received)
+        if any(code is not None for code in codes):
+            deadline = min(deadline, time.monotonic() + max(timeout_s, 30))
+        if time.monotonic() > deadline:
+            raise Error(f"rank {codes.index(None)} did not exit when the others did")
+        time.sleep(_POLL_S)
+
+
+def _death(rank: int, code: int, signals: Signals) -> BaseException:
+    if -code in (signal.SIGINT, signal.SIGTERM):  # it came before training began
+        return Interrupted(signals.received or -code)
+    if code > 0:
+        return Error(f"rank {rank} exited with status {code}")
+    hint = " (the kernel does that when memory runs out)" if -code == signal.SIGKILL else ""
+    return Error(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")
+
+
+def _packed(work: Callable[[], object]) -> IO[bytes]:
+    """cloudpickle sends a class from a notebook or a script whole, so ranks need not import it."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
+    try:
+        cloudpickle.dump((_TorchSettings(), work), file)
+    except Exception as error:
+        file.close()
+        raise ConfigError(
+            f"parallel.processes sends the engine to other processes, but it cannot be pickled: "
+            f"{error}. Make that object in a build_* hook or in setup()."
+        ) from error
+    file.flush()
+    return file
+
+
+class _TorchSettings:
+    """What the caller has set globally, and a fresh process would not have."""
+
+    def __init__(self) -> None:
+        self._dtype = torch.get_default_dtype()
+        self._exact = torch.are_deterministic_algorithms_enabled()
+        self._cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
+        self._matmul = torch.backends.cuda.matmul.fp32_precision
+
+    def adopt(self) -> None:
+        torch.set_default_dtype(self._dtype)
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self._cudnn
+        torch.backends.cuda.matmul.fp32_precision = self._matmul
+        if self._exact:
+            torch.use_deterministic_algorithms(True)
+
+
+def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen[bytes]:
+    defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    as_torchrun = {
+        **dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+        **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(count)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    entry = (
+        f"import sys; sys.path[:] = {sys.path!r}; from tpuloop.distributed.rank import main; main()"
+    )
+    relayed = in_notebook()  # whose cells do not show a child's output
+    return subprocess.Popen(
+        [sys.executable, "-c", entry, str(job.fileno()), str(os.getpid())],
+        env={**defaults, **os.environ, **as_torchrun, _PARENT: str(os.getpid())},
+        pass_fds=[job.fileno()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE if relayed else None,
+        stderr=subprocess.STDOUT if relayed else None,
+    )
+
+
+def _relay(output: IO[bytes]) -> threading.Thread:
+    def copy() -> None:
+        with output:
+            for line in output:
+                print(line.decode(errors="replace"), end="", flush=True)
+
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
+    return thread

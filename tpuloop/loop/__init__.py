@@ -1,1 +1,0 @@
-"""The parts of `Engine`: starting up, stepping, evaluating and saving."""

@@ -1,0 +1,129 @@
+"""All that a launch shows and records: the console, the metrics, and where the time goes."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+from tpuloop.backends import Backend
+from tpuloop.checkpoint.lease import Lease
+from tpuloop.data.feed import FeedOptions
+from tpuloop.data.padding import PadCollate
+from tpuloop.report import summary
+from tpuloop.report.console import Console, in_words
+from tpuloop.report.metrics import MetricsFile
+from tpuloop.report.profile import Profiler
+from tpuloop.report.trackers import Trackers
+from tpuloop.state import State
+from tpuloop.trees import Packed
+
+_SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little about later ones
+
+
+class Reporter:
+    """`trackers` is None on every rank but 0, and those ranks record nothing."""
+
+    def __init__(
+        self,
+        state: State,
+        backend: Backend,
+        data: FeedOptions,
+        console: Console,
+        lease: Lease,
+        trackers: Trackers | None,
+    ) -> None:
+        self._config, self._state, self._backend = data.config, state, backend
+        self._data, self._console, self._trackers = data, console, trackers
+        self._steps = 0  # of this launch
+        self._settled: dict[str, float] | None = {}  # the time by then; None once it has warned
+        self.count_compiles("starting")
+
+        storage, log = lease.folder.storage, self._config.log
+        self._monitors = backend.device.monitors(console.warn, isinstance(data.collate, PadCollate))
+        self._profiler = None
+        if log.profile:
+            self._profiler = Profiler(log.profile, backend, storage, console)
+            self._monitors.insert(0, self._profiler.step)
+        self._file = None
+        if trackers is not None:
+            self._file = MetricsFile(storage, state, lease.number, "tensorboard" in log.to)
+            trackers.call("start", state.step)
+
+    def opening(self, about_resume: list[str]) -> None:
+        config, layout, console = self._config, self._backend.layout, self._console
+        console.say(f"Training on {self._backend.description}: {summary.parameters(self._state)}")
+        console.say(summary.batches(config, self._state, layout.chips))
+        if config.parallel.shard and not layout.shards:
+            console.warn("parallel.shard is set, but there is only one device to shard over")
+        if config.eval.batch_size not in (None, size := self._data.eval_batch_size):
+            console.say(f"eval.batch_size is rounded up to {size}, to fill every device.")
+        for line in about_resume:
+            console.say(line)
+
+    @contextlib.contextmanager
+    def step(self, micro_batches: list[Packed]) -> Iterator[None]:
+        """Goes around each step."""
+        state = self._state
+        if self._steps == 0:
+            self._console.announce_compile("the first steps")
+            self._console.begin(state.step, state.known_steps, self._config.data.batch_size)
+        with contextlib.ExitStack() as stack:
+            for monitor in self._monitors:
+                stack.enter_context(monitor(state.step + 1, micro_batches))
+            yield
+        self._console.advance()
+        self._steps += 1
+        if self._steps % _SETTLING_STEPS == 0:
+            self._check_data_time()
+
+    def train(self, values: Mapping[str, float]) -> None:
+        self._record(values)
+        self._console.show_step(self._state.step, values)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.count_compiles("training")
+        self._console.announce_compile("the eval")
+        yield
+        self.count_compiles("eval")
+
+    def eval(self, values: Mapping[str, float]) -> None:
+        self._record(values)
+        step, best = self._state.step, self._state.progress.best
+        remark = " (best so far)" if best and best.step == step else ""
+        self._console.say(f"eval at step {step}: {in_words(values)}{remark}")
+
+    def count_compiles(self, account: str) -> None:
+        """Move the time of recent compiles out of the account in which they happened."""
+        seconds, compiling = self._state.seconds, self._backend.new_compile_seconds()
+        seconds[account] = max(0, seconds[account] - compiling)
+        seconds["compiling"] += compiling
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def close(self) -> None:
+        self._console.end()
+        if self._profiler:
+            self._profiler.close()
+        if self._trackers:
+            self._trackers.call("close")
+
+    def closing(self, signal_number: int, checkpoint: str | None) -> None:
+        self.count_compiles("training")
+        restarts = self._file.restarts if self._file else []
+        self._console.say(summary.ending(self._state, signal_number, checkpoint))
+        self._console.say(summary.time_spent(self._state, restarts))
+
+    def _record(self, values: Mapping[str, float]) -> None:
+        if self._file and self._trackers:
+            self._file.add(self._state.step, values)
+            self._trackers.call("log", self._state.step, dict(values))
+
+    def _check_data_time(self) -> None:
+        if self._steps == _SETTLING_STEPS:
+            self._settled = dict(self._state.seconds)
+        elif self._settled is not None:
+            since = {k: v - self._settled.get(k, 0) for k, v in self._state.seconds.items()}
+            if text := summary.data_warning(since, self._steps, self._data.workers):
+                self._settled = None
+                self._console.warn(text)

@@ -1,0 +1,1 @@
+"""The parts of `Engine`: starting, stepping, evaluating, deciding and saving."""

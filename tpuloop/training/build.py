@@ -1,0 +1,242 @@
+"""Call an engine's build hooks, each with its own seed, and check what they return."""
+
+import inspect
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from tpuloop import schedule
+from tpuloop.backends import Backend
+from tpuloop.checkpoint.lease import is_our_file
+from tpuloop.checkpoint.manifest import Header, checksum
+from tpuloop.checkpoint.read import Checkpoint
+from tpuloop.checkpoint.slices import raw
+from tpuloop.checkpoint.snapshot import arguments_of
+from tpuloop.config import targets
+from tpuloop.config.schema import Config, Eval
+from tpuloop.data.feed import Feed, FeedOptions
+from tpuloop.data.indexed import IndexedFeed
+from tpuloop.data.padding import PadCollate
+from tpuloop.data.seeding import Purpose
+from tpuloop.data.source import Collate
+from tpuloop.data.stream import StreamFeed, is_stream
+from tpuloop.distributed.watchdog import Watchdog
+from tpuloop.errors import ConfigError
+from tpuloop.report.console import Console
+from tpuloop.state import State, parameters_of
+from tpuloop.training import entries, policy
+from tpuloop.weights.init_from import init_from
+
+
+class Builder:
+    """Fills a new State. `saved` is the checkpoint that will be restored into it, if any."""
+
+    def __init__(
+        self,
+        config: Config,
+        state: State,
+        backend: Backend,
+        console: Console,
+        saved: Checkpoint | None,
+    ) -> None:
+        self._config, self._state, self._backend = config, state, backend
+        self._console, self._saved = console, saved
+        self._position = saved.manifest if saved else Header(step=0)
+        self._checksums: dict[str, str] = {}
+
+    def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, Feed | None]:
+        """The training data and the eval data."""
+        config, state, backend = self._config, self._state, self._backend
+        backend.seed(Purpose.BUILD_TRAIN_DATA)
+        train_data = build("train")
+        state.dataset_length = _length("data.train", train_data)
+        backend.seed(Purpose.BUILD_EVAL_DATA)
+        eval_data = build("eval")
+        if eval_data is None and config.eval.best:
+            raise ConfigError(f"eval.best is {config.eval.best}, but there is no data.eval")
+        if eval_data is None and (config.eval.every_steps or config.eval.every_epochs):
+            self._console.warn(
+                "an eval interval is set, but there is no data.eval, so no eval will run"
+            )
+
+        traits, chips = backend.device.traits, backend.layout.chips
+        eval_size = config.eval.batch_size or config.data.batch_size // config.train.accumulate
+        options = FeedOptions(
+            config,
+            self._collate(),
+            workers=traits.default_workers if config.data.workers is None else config.data.workers,
+            pin_memory=traits.pin_memory,
+            eval_batch_size=math.ceil(eval_size / chips) * chips,
+            group=backend.group,
+            watchdog=watchdog,
+        )
+        feed = open_feed("data.train", train_data, options)
+        eval_feed = None if eval_data is None else open_feed("data.eval", eval_data, options)
+        per_rank = {}
+        if self._saved and self._saved.manifest.layout == backend.description:
+            per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
+        feed.track(state, per_rank, self._console.warn)
+        set_length(config, state, self._position)
+        return feed, eval_feed
+
+    def model(self, build: Callable[[], Any], place: Callable[[nn.Module], nn.Module]) -> None:
+        config, saved = self._config, self._saved
+        self._backend.seed(Purpose.BUILD_MODEL)
+        model = self._state.model = _expect("model", build(), nn.Module)
+        # A checkpoint without its frozen weights needs them from where they first came.
+        partial = saved is not None and bool(saved.about("model").get("frozen"))
+        if config.init_from and (saved is None or partial):
+            init_from(model, config, self._console.say)
+        if partial or not config.checkpoint.frozen:  # while it is whole, so any layout agrees
+            for name, parameter in model.named_parameters(remove_duplicate=False):
+                self._checksums[name] = checksum(raw(parameter.detach().cpu().contiguous()))
+        place(model).train()
+
+    def optimizer(
+        self, build: Callable[[nn.Module], Any], build_scheduler: Callable[[Optimizer], Any]
+    ) -> None:
+        state = self._state
+        self._backend.seed(Purpose.BUILD_OPTIMIZER)
+        state.optimizer = _expect("optimizer", build(state.model), Optimizer)
+        state.arguments["optimizer"] = arguments_of(state.optimizer)  # a scheduler changes them
+        self._backend.seed(Purpose.BUILD_SCHEDULER)
+        state.scheduler = build_scheduler(state.optimizer)
+        _check_scheduler(state.scheduler, self._config.eval)
+
+    def finish(self) -> None:
+        """After `setup`: note how everything was built, and check it."""
+        state, group = self._state, self._backend.group
+        for name, parameter in state.model.named_parameters(remove_duplicate=False):
+            if name in self._checksums:  # any later change in place raises the version
+                state.as_built[name] = self._checksums[name], parameter._version
+        for name, obj in state.entries().items():
+            state.arguments.setdefault(name, arguments_of(obj))
+        for name, optimizer in state.optimizers.items():
+            _check_optimizer(name, optimizer, state, self._backend.device.type)
+        set_length(self._config, state, self._position)  # now for the schedulers too
+        group.check_equal("the length of data.train", state.dataset_length)
+        group.check_equal("what is tracked", sorted(state.entries()))
+
+    def _collate(self) -> Collate | None:
+        self._backend.seed(Purpose.BUILD_COLLATE)
+        built = targets.build(self._config.data.collate, "data.collate")
+        collate = None if built is None else targets.locate(built, "data.collate")
+        on_pod = self._backend.layout.replicas < self._backend.group.size
+        if isinstance(collate, PadCollate) and on_pod:
+            collate = collate.longest_only()
+            self._console.say(f"A pod's hosts need one shape, so all pad to {collate.lengths[0]}.")
+        return collate
+
+
+def open_feed(key: str, dataset: Any, options: FeedOptions) -> Feed:
+    kind = StreamFeed if _length(key, dataset) is None else IndexedFeed
+    return kind(dataset, options)
+
+
+def set_length(config: Config, state: State, position: Header) -> None:
+    """Work out the run's length, going on from `position`, and tell the schedulers."""
+    length = state.dataset_length
+    state.total_steps = policy.total_steps(config, length, position.step, position.samples)
+    for obj in state.entries().values():
+        schedule.follow_length(obj, state.known_steps)
+
+
+def check_schedule_length(state: State, console: Console) -> None:
+    end = schedule.horizon(state.scheduler)
+    if end and end.step < (state.known_steps or 0):
+        problem = (
+            f"the scheduler's {end.argument} ends at step {end.step}, "
+            f"but the run has {state.total_steps}"
+        )
+        if schedule.ends_with_an_error(state.scheduler):
+            raise ConfigError(problem)
+        console.warn(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
+
+
+def collect_extras(write: Callable[[Path], None]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder))
+        files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        extras = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    for name in extras:
+        if is_our_file(name):
+            raise ConfigError(f"save_extras wrote {name}, a name that checkpoints use themselves")
+    return extras
+
+
+def required(node: dict[str, Any] | None, key: str, *args: Any) -> Any:
+    """Build a part from the config, for an engine that does not build it itself."""
+    if node is None:
+        raise ConfigError(f"{key} is required, unless an Engine subclass builds it")
+    return targets.build({**node, "_partial_": False}, key, *args)
+
+
+def scheduler_from_config(config: Config, optimizer: Optimizer) -> Any:
+    if config.scheduler is None:
+        return None
+    node = _eagerly(config.scheduler)
+    offered: dict[str, Any] = {"optimizer": optimizer}  # also to those inside a SequentialLR
+    if targets.locate(node["_target_"], "scheduler._target_") is schedule.ReduceLROnPlateau:
+        offered["mode"] = config.eval.mode or "min"
+    return targets.build(node, "scheduler", offered=offered)
+
+
+def _eagerly(node: dict[str, Any]) -> dict[str, Any]:
+    """Hydra's configs leave schedulers partial, to wait for the optimizer. Here it is at hand."""
+    inner = node.get("schedulers")
+    if isinstance(inner, list) and all(isinstance(each, dict) for each in inner):
+        node = {**node, "schedulers": [_eagerly(each) for each in inner]}
+    return {**node, "_partial_": False}
+
+
+def _length(key: str, dataset: Any) -> int | None:
+    """None for a stream."""
+    if is_stream(dataset):
+        return None
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ConfigError(f"{key} should be a dataset or a stream, not {type(dataset).__name__}")
+    if len(dataset) == 0:
+        raise ConfigError(f"{key} is empty: {type(dataset).__name__} has no samples")
+    return len(dataset)
+
+
+def _expect(key: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{key} should be a torch {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def _check_optimizer(name: str, optimizer: Optimizer, state: State, device_type: str) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise ConfigError(f"{name}: {type(optimizer).__name__} needs a closure, and gets none here")
+    others = [obj for obj in state.tracked.values() if not isinstance(obj, nn.Module | Optimizer)]
+    may_be_held = any(not hasattr(obj, "optimizer") for obj in others)  # schedulers hold none
+    known_as = entries.parameter_names(optimizer, state)
+    for parameter, known in zip(parameters_of(optimizer), known_as, strict=True):
+        if parameter.device.type != device_type or not (known or may_be_held):
+            raise ConfigError(
+                f"{name} trains a parameter of the shape {list(parameter.shape)} that is in "
+                "neither the model nor a placed and tracked module, so it would be unused or "
+                "unsaved. Build optimizers from build_optimizer's model, or after place()."
+            )
+
+
+def _check_scheduler(scheduler: Any, config: Eval) -> None:
+    if scheduler is None:
+        return
+    if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
+        raise ConfigError(f"scheduler should be a torch scheduler, not {type(scheduler).__name__}")
+    if schedule.watches_metric(scheduler):
+        if not config.best or not (config.every_steps or config.every_epochs):
+            raise ConfigError(
+                "ReduceLROnPlateau needs eval.best, the metric to watch, "
+                "and eval.every_steps or eval.every_epochs"
+            )
+        if scheduler.mode != (config.mode or "min"):
+            raise ConfigError(f"scheduler.mode is {scheduler.mode}, which is not eval.mode")

@@ -1,0 +1,211 @@
+"""Restore a run from its newest whole checkpoint, and save it. Every rank joins in both."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+
+from tpuloop.backends import Backend
+from tpuloop.checkpoint import snapshot
+from tpuloop.checkpoint.lease import Lease, check_is_ours
+from tpuloop.checkpoint.manifest import METRICS
+from tpuloop.checkpoint.read import Checkpoint
+from tpuloop.checkpoint.retention import Retention
+from tpuloop.checkpoint.run_folder import CONFIG, Candidates, RunFolder, Survey
+from tpuloop.checkpoint.write import Save, Writer
+from tpuloop.config import yaml_file
+from tpuloop.config.schema import Config, settings
+from tpuloop.distributed.group import join
+from tpuloop.distributed.watchdog import Phase, Watchdog
+from tpuloop.errors import ConfigError, Error
+from tpuloop.report.console import Console
+from tpuloop.state import Progress, State
+from tpuloop.training import compatibility, entries
+from tpuloop.training.build import set_length
+from tpuloop.training.restore import Restore, restore_counters
+
+_SHARED_DISK_LAG_S = 5
+
+
+class Checkpointer:
+    """Reads at any time. To write, enter it, and then `claim` the run folder."""
+
+    def __init__(
+        self, config: Config, backend: Backend, watchdog: Watchdog, console: Console
+    ) -> None:
+        self._config, self._backend, self._group = config, backend, backend.group
+        self._watchdog, self._console = watchdog, console
+        self._retry_s = min(300.0, config.parallel.timeout_s / 2)  # for a bucket that is down
+        self._folder = RunFolder(config.run_dir, self._retry_s)
+        self.lease = Lease(self._folder)
+        self._writer = Writer(
+            self.lease,
+            join(config.parallel.timeout_s, purpose="writer"),
+            Retention(config.checkpoint.keep_last, config.checkpoint.keep_every_steps),
+        )
+        self._restored: tuple[Checkpoint, list[str]] | None = None
+        self._saved: tuple[int, Progress] | None = None  # what the newest checkpoint holds
+        self._first_step: int | None = None
+
+    def __enter__(self) -> "Checkpointer":
+        """Refuse a folder that is someone else's, or in use, before the slow work of building."""
+        if self._group.rank == 0:
+            check_is_ours(self._folder)
+            self.lease.lock()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lease.close()
+
+    # Saving
+
+    def save(self, state: State, on_commit: Callable[[], None]) -> None:
+        """Copy the state to host memory. A thread writes it while training goes on."""
+        self.wait()  # for the last save, whose memory this one reuses
+        self._watchdog.phase(Phase.COPYING)
+        self._backend.sync()
+        header = entries.header(self._config, state, self._backend.description)
+        copy = snapshot.take(self._items(state), self._backend.layout, self._group.rank)
+        files = {METRICS: bytes(state.history), **state.extras}
+        self._writer.start(Save(header, copy, files, on_commit))
+        self._saved = header.step, header.progress
+
+    def is_saved(self, state: State) -> bool:
+        return self._saved == (state.step, state.progress)
+
+    def check(self, state: State) -> None:
+        """Raise the error of a save that has failed, or that is bound to."""
+        self._writer.check()
+        if state.step == self._first_step:  # hooks have now had a chance to change the state
+            self._first_step = None
+            self.check_can_save(state)
+
+    def check_can_save(self, state: State) -> None:
+        """Find state that no checkpoint can hold now, and not hours from now."""
+        snapshot.outline(self._items(state), self._group.rank)
+
+    def wait(self) -> None:
+        self._watchdog.phase(Phase.WRITING)
+        self._writer.wait()
+
+    @contextlib.contextmanager
+    def finishing_saves(self) -> Iterator[None]:
+        """However the loop ends, let the save in flight commit."""
+        try:
+            yield
+        except (Exception, SystemExit):
+            try:
+                self.wait()
+            except Error as second:
+                self._console.warn(str(second))
+            raise
+        except GeneratorExit:  # the caller left steps() early
+            self.wait()
+            raise
+        self.wait()
+        self._watchdog.phase(Phase.AGREEING)
+
+    @property
+    def latest(self) -> str | None:
+        """Where the run's newest checkpoint is."""
+        if self._writer.last is not None:
+            return self._folder.url_of(self._writer.last)
+        return self._restored[0].url if self._restored else None
+
+    # Resuming
+
+    def newest(self) -> Checkpoint | None:
+        """The checkpoint that `restore` will load, unless its tensors prove damaged."""
+        if (own := self._own_candidates()) is not None:
+            self._check_all_see(lambda: self._folder.survey().committed == own.names)
+        return self._candidates.newest() if self._candidates else None
+
+    def restore(self, state: State, training: bool = True) -> None:
+        """Load the newest whole checkpoint, if there is one. It is verified before it is used."""
+        if self._candidates is None:
+            return
+        self._watchdog.phase(Phase.RESTORING, bounded=False)
+        config, backend, own = self._config, self._backend, self._own_candidates() is not None
+
+        def read(checkpoint: Checkpoint) -> tuple[compatibility.Verdict, Restore]:
+            set_length(config, state, checkpoint.manifest)
+            verdict = compatibility.review(checkpoint, config, state, backend.description)
+            checkpoint.on_progress = self._watchdog.beat
+            return verdict, Restore(checkpoint, state, backend, training)
+
+        checkpoint, (verdict, restore) = self._candidates.read_newest(read)
+        for name, why in self._candidates.damaged.items():
+            where = self._candidates.folder.url_of(name)
+            fate = "set aside" if own and training else "skipped"
+            self._console.warn(f"{where} is damaged, and is {fate}: {why}")
+        restore.apply()
+        restore_counters(state, checkpoint.manifest, config.eval, own)
+        for warning in verdict.warnings:
+            self._console.warn(warning)
+        self._restored = checkpoint, verdict.lines()
+
+    def claim(self, state: State) -> list[str]:
+        """Take the run folder over from earlier launches. Returns what to say about the resume."""
+        self.lease.acquire(self._group)
+        self._check_all_see(self.lease.is_visible)
+
+        # Until now an earlier launch was free to save, so look once more.
+        before, survey = self._own_candidates(), self._survey(self._folder.survey)
+        if survey.has_saved and (before is None or before.names != survey.committed):
+            self._candidates = Candidates(self._folder, survey.committed, self._group)
+            self.restore(state)
+        own = self._own_candidates()
+        if self._group.rank == 0:
+            self.lease.set_aside(own.damaged if own else {})
+            self._folder.storage.replace(CONFIG, yaml_file.dump(settings(self._config)).encode())
+        self._first_step = state.step + 1
+        if self._restored is None:
+            return []
+
+        checkpoint, lines = self._restored
+        for account, seconds in checkpoint.manifest.seconds.items():
+            state.seconds[account] += seconds
+        if self._group.rank == 0:
+            state.history[:] = checkpoint.metrics()
+        if own:
+            self._saved = state.step, checkpoint.manifest.progress
+        return [f"Resumed at step {state.step} from {checkpoint.url}", *lines]
+
+    @functools.cached_property
+    def _candidates(self) -> Candidates | None:
+        """run_dir's checkpoints, or while it has none, those of resume_from."""
+        folder, survey = self._folder, self._survey(self._folder.survey)
+        if not survey.has_saved and self._config.resume_from is not None:
+            folder = RunFolder(self._config.resume_from, self._retry_s)
+            survey = self._survey(folder.contents)
+            if not survey.has_saved:
+                raise ConfigError(f"resume_from: there is no checkpoint in {folder.url}")
+        return Candidates(folder, survey.committed, self._group) if survey.has_saved else None
+
+    def _survey(self, look: Callable[[], Survey]) -> Survey:
+        """Rank 0 looks, so that all ranks work from one listing."""
+        return self._group.broadcast(look() if self._group.rank == 0 else None)
+
+    def _own_candidates(self) -> Candidates | None:
+        found = self._candidates
+        return found if found is not None and found.folder is self._folder else None
+
+    def _check_all_see(self, sees: Callable[[], bool]) -> None:
+        """A host with a disk of its own would take the missing checkpoints for damaged ones."""
+
+        def wait_to_see() -> None:
+            deadline = time.monotonic() + _SHARED_DISK_LAG_S
+            while self._group.rank != 0 and not sees():
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"run_dir: rank {self._group.rank} does not see the files that rank 0 sees "
+                        f"in {self._folder.url}. All hosts must share it: use a bucket or a shared "
+                        "file system."
+                    )
+                self._watchdog.beat()
+                time.sleep(0.2)
+
+        self._group.all_or_none(wait_to_see)
+
+    def _items(self, state: State) -> dict[str, snapshot.Item]:
+        return entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)

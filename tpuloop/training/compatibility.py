@@ -1,0 +1,248 @@
+"""What has changed since a checkpoint, and whether the run can go on from it."""
+
+import fnmatch
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from tpuloop import schedule
+from tpuloop.checkpoint.manifest import jsonable
+from tpuloop.checkpoint.read import Checkpoint
+from tpuloop.checkpoint.snapshot import state_of
+from tpuloop.config.schema import Config, keys, settings
+from tpuloop.errors import ConfigError, some
+from tpuloop.state import State
+from tpuloop.training import entries
+
+_UNREPORTED = (
+    "run_dir",
+    "init_from",
+    "init_skip",
+    "init_prefix",
+    "resume_from",
+    "device",
+    "parallel.processes",
+    "train.compile_cache",
+)
+_EXACT = ("data.workers", "log.*", "eval.*", "checkpoint.*", "train.max_minutes", "*.timeout_s")
+_SAME_SAMPLES = ("parallel.shard", "train.accumulate", "train.compile", "data.batch_size")
+_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments
+_NOT_ARGUMENTS = ("_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step", "verbose")
+_SCOPES = {False: "one for all ranks", True: "one for each rank"}
+
+
+class Change(NamedTuple):
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_show(self.before)} and is now {_show(self.now)}"
+
+
+class Verdict(NamedTuple):
+    changes: list[Change]
+    promise: str | None
+    warnings: list[str]
+
+    def lines(self) -> list[str]:
+        lines = [f"  Changed: {change}" for change in self.changes]
+        return [*lines, f"  {self.promise}"] if self.promise else lines
+
+
+def review(checkpoint: Checkpoint, config: Config, state: State, layout: str) -> Verdict:
+    """Refuse what a resume cannot follow, and say what the other changes mean."""
+    saved, objects = checkpoint.manifest, state.entries()
+    changes = list(differences("", saved.config, jsonable(settings(config))))
+    for problem in _problems(checkpoint, config, state, changes):
+        raise refusal(checkpoint, problem)
+
+    changes = [change for change in changes if change.key not in _UNREPORTED]
+    changes += [c for c in _argument_changes(checkpoint, state) if not _among(c.key, changes)]
+    machine = list(differences("", saved.environment, entries.environment(), common=True))
+    if saved.layout != layout:
+        machine.insert(0, Change("the layout", saved.layout, layout))
+
+    warnings = [
+        f"the checkpoint has no {name!r}, so it starts afresh"
+        for name in objects.keys() - saved.entries.keys()
+    ] + [
+        f"the checkpoint has {name!r}, which is no longer tracked, and is dropped"
+        for name in saved.entries.keys() - objects.keys()
+    ]
+    evals_steer = bool(config.eval.patience) or schedule.watches_metric(state.scheduler)
+    words = promise([change.key for change in changes], bool(machine), evals_steer)
+    return Verdict(machine + changes, None if warnings else words, warnings)
+
+
+def promise(changed: list[str], other_machine: bool, evals_steer: bool) -> str:
+    """What a resume can promise. Evals steer a run that has patience or a plateau scheduler."""
+    inexact = [key for key in changed if not _keeps_results(key, evals_steer)]
+    if any(key not in _SAME_SAMPLES for key in inexact):
+        return "All state is restored, and these changes take effect from here on."
+    if inexact or other_machine:
+        return "All state is restored, and the same samples follow in the same order."
+    return "Results will be bit-identical to a run that never stopped."
+
+
+def refusal(checkpoint: Checkpoint, problem: str) -> ConfigError:
+    return ConfigError(
+        f"cannot resume from {checkpoint.url}: {problem}. Undo that change, or start a new run "
+        "from these weights: set another run_dir, and set init_from to this one."
+    )
+
+
+def changed_arguments(checkpoint: Checkpoint, state: State, name: str) -> Iterator[tuple[int, str]]:
+    """The groups and keys at which an optimizer is now built differently."""
+    before = checkpoint.about(name).get("built") or []
+    for number, (old, new) in enumerate(zip(before, state.arguments[name], strict=False)):
+        for key in new:
+            if key in old and key != "initial_lr" and not _equal(old[key], new[key]):
+                yield number, key
+
+
+def _problems(
+    checkpoint: Checkpoint, config: Config, state: State, changes: list[Change]
+) -> Iterator[str]:
+    saved, objects = checkpoint.manifest, state.entries()
+    yield from (str(change) for change in changes if change.key in ("seed", "data.shuffle"))
+    if saved.dataset_length != state.dataset_length:
+        yield str(Change("the length of data.train", saved.dataset_length, state.dataset_length))
+    for name in ("optimizer", "scheduler"):
+        if (name in objects) != (name in saved.entries):
+            yield f"the {name} was {'added' if name in objects else 'removed'}"
+
+    for name, obj in objects.items():
+        entry = saved.entries.get(name)
+        if entry is None:
+            continue
+        if entry.per_rank != (name in state.per_rank):
+            then, today = _SCOPES[entry.per_rank], _SCOPES[not entry.per_rank]
+            yield f"the state of {name} was {then} and is now {today}, so it cannot follow"
+        before, now = checkpoint.about(name).get("type"), entries.type_name(obj)
+        if isinstance(obj, Optimizer | LRScheduler) and before != now:
+            yield str(Change(f"the type of {name}", before, now))
+        if isinstance(obj, nn.Module):
+            yield from _frozen_problems(checkpoint, state, name)
+            yield from _shape_problems(checkpoint, obj, name)
+        if schedule.is_torch_scheduler(obj):
+            for problem in _schedule_problems(checkpoint, config, state, name, changes):
+                yield (
+                    f"{problem}, but a torch scheduler keeps the arguments that it was saved with "
+                    "(tpuloop.WarmupDecay follows changes)"
+                )
+
+
+def _frozen_problems(checkpoint: Checkpoint, state: State, name: str) -> Iterator[str]:
+    now = {key: checksum for key, (checksum, _) in state.as_built.items()}
+    before = checkpoint.about(name).get("frozen", {})
+    if other := [key for key, checksum in before.items() if now.get(key) != checksum]:
+        yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
+
+
+def _shape_problems(checkpoint: Checkpoint, module: nn.Module, name: str) -> Iterator[str]:
+    saved = checkpoint.outline(checkpoint.manifest.entries[name].trees[0])
+    frozen = checkpoint.about(name).get("frozen", {})
+    current = {key: value for key, value in state_of(module).items() if key not in frozen}
+    if missing := [key for key in current if key not in saved]:
+        yield f"{name} now has {some(missing)}, which the checkpoint lacks"
+    if extra := [key for key in saved if key not in current]:
+        yield f"{name} no longer has {some(extra)}"
+    ties: dict[int, str] = {}
+    for key, tensor in current.items():
+        if isinstance(tensor, nn.Parameter):
+            before = checkpoint.manifest.tensors[saved[key].key].shape
+            if before != list(tensor.shape):
+                yield str(Change(f"the shape of {name}.{key}", before, list(tensor.shape)))
+            first = ties.setdefault(id(tensor), key)
+            if saved[first] != saved[key]:
+                yield f"{name}.{key} is now tied to {first}, but they were trained apart"
+
+
+def _schedule_problems(
+    checkpoint: Checkpoint, config: Config, state: State, name: str, changes: list[Change]
+) -> Iterator[str]:
+    """Loading a torch scheduler brings its old arguments back, so new ones would be ignored."""
+    scheduler = state.entries()[name]
+    for change in _argument_changes(checkpoint, state):
+        owner, _, key = change.key.partition(".")
+        if state.optimizers.get(owner) is scheduler.optimizer and key not in _KERNEL_CHOICES:
+            yield str(change)
+
+    before, now = checkpoint.about(name).get("built"), state.arguments[name]
+    in_object = [
+        change
+        for change in differences(name, before, now, common=True)
+        if change.key.rpartition(".")[2] not in _NOT_ARGUMENTS
+    ]
+    in_config = [c for c in changes if c.key.startswith(f"{name}.") and "_target_" not in c.key]
+    if in_object:
+        yield str((in_config or in_object)[0])  # the config has the names that the user knows
+
+    end, total = schedule.horizon(scheduler), state.known_steps or 0
+    if end and total > end.step and total > (checkpoint.manifest.total_steps or 0):
+        key = "train.steps" if config.train.steps else "train.epochs"
+        yield (
+            f"{key} now reaches step {total}, past the {end.argument} of {name} at step {end.step}"
+        )
+
+
+def _argument_changes(checkpoint: Checkpoint, state: State) -> Iterator[Change]:
+    """These show even when a subclass, and not the config, builds the optimizer."""
+    for name in state.optimizers:
+        if name in checkpoint.manifest.entries:
+            before, now = checkpoint.about(name).get("built") or [], state.arguments[name]
+            first_groups: dict[str, int] = {}
+            for group, key in changed_arguments(checkpoint, state, name):
+                first_groups.setdefault(key, group)
+            for key, group in first_groups.items():
+                yield Change(f"{name}.{key}", before[group][key], now[group][key])
+
+
+def _keeps_results(key: str, evals_steer: bool) -> bool:
+    if key.startswith("eval.") and evals_steer:
+        return key == "eval.batch_size"
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in _EXACT)
+
+
+def differences(key: str, before: Any, now: Any, common: bool = False) -> Iterator[Change]:
+    """With `common`, keys that only one side has do not count: libraries add and drop them."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for name in dict.fromkeys([*before, *now]):
+            path = f"{key}.{name}".lstrip(".")
+            if name in before and name in now:
+                yield from differences(path, before[name], now[name], common)
+            elif not common and (name in before or not _is_later_setting(path, now[name])):
+                yield Change(path, before.get(name), now.get(name))
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        for number, pair in enumerate(zip(before, now, strict=True)):
+            yield from differences(f"{key}.{number}", *pair, common)
+    elif not _equal(before, now):
+        yield Change(key, before, now)
+
+
+def _is_later_setting(key: str, value: Any) -> bool:
+    """Whether an older checkpoint lacks `key` only because it is new, and it is left unset."""
+    return key in set(keys()) and not value
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor | np.ndarray | np.generic):
+        return _equal(first.tolist(), second)
+    if isinstance(second, Tensor | np.ndarray | np.generic):
+        return _equal(first, second.tolist())
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    return bool(first == second or (first != first and second != second))
+
+
+def _among(key: str, changes: list[Change]) -> bool:
+    return any(f"{change.key}.".startswith(f"{key}.") for change in changes)
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else f"{value!s:.200}"

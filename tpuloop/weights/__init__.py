@@ -1,0 +1,1 @@
+"""Weights from elsewhere: `init_from`, and the files that it reads."""

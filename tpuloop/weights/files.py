@@ -1,0 +1,135 @@
+"""Read the tensors in weight files that other tools wrote. No code in them is ever run."""
+
+import collections
+import io
+import json
+import pickle
+import re
+import types
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tpuloop.checkpoint.storage import Storage, open_storage
+from tpuloop.errors import ConfigError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ANY_SIZE = 2**50
+
+
+def read(location: str) -> dict[str, Tensor]:
+    """Every tensor in a file or a Transformers folder, by its dotted path."""
+    parent, _, name = location.rstrip("/").rpartition("/")
+    storage = open_storage(parent or ("/" if location.startswith("/") else "."))
+    if storage.list("").get(name) is not None:
+        return _read_file(storage, name)
+    return _read_folder(open_storage(location))
+
+
+def _read_folder(storage: Storage) -> dict[str, Tensor]:
+    found = storage.list("")
+    for name in _WEIGHT_FILES:
+        if name in found:
+            return _read_file(storage, name)
+        if (index := f"{name}.index.json") in found:
+            shards = set(json.loads(storage.read(index, 2**26))["weight_map"].values())
+            if not shards <= found.keys():
+                raise ConfigError(f"init_from: {storage.url(index)} names files that are not there")
+            return {k: v for shard in sorted(shards) for k, v in _read_file(storage, shard).items()}
+    steps = [int(match[1]) for name in found if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
+    if steps:  # a Trainer's output folder
+        return _read_folder(open_storage(storage.url(f"checkpoint-{max(steps)}")))
+    raise ConfigError(
+        f"init_from: {storage.root} is not a weight file, a tpuloop run with a checkpoint, or a "
+        f"folder with {' or '.join(_WEIGHT_FILES)}"
+    )
+
+
+def _read_file(storage: Storage, name: str) -> dict[str, Tensor]:
+    with _open(storage, name) as file:
+        try:
+            is_safetensors = file.read(9)[8:] == b"{"
+            file.seek(0)
+            state = _load_safetensors(file) if is_safetensors else _load_pickle(file)
+            tensors = dict(flatten(state))
+        except Exception as error:  # whatever a damaged file makes the readers raise
+            why = str(error).partition("\n")[0][:200]
+            raise ConfigError(f"init_from: cannot read {storage.url(name)}: {why}") from None
+    if not tensors:
+        raise ConfigError(
+            f"init_from: {storage.url(name)} holds no state dict. A whole pickled module cannot "
+            "be read without running its code: save its state_dict()."
+        )
+    return tensors
+
+
+def _open(storage: Storage, name: str) -> IO[bytes]:
+    if storage.local:
+        return open(storage.url(name), "rb")
+    return io.BytesIO(storage.read(name, _ANY_SIZE))
+
+
+def flatten(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    if isinstance(state, Tensor):
+        yield prefix[:-1], state
+    elif isinstance(state, Mapping):
+        for key, value in state.items():
+            yield from flatten(value, f"{prefix}{key}.")
+
+
+def _load_safetensors(file: IO[bytes]) -> dict[str, Tensor]:
+    if isinstance(file, io.BytesIO):
+        return safetensors.torch.load(file.getvalue())
+    return safetensors.torch.load_file(file.name)
+
+
+def _load_pickle(file: IO[bytes]) -> Any:
+    is_zip = file.read(2) == b"PK"
+    if is_zip and any(n.endswith("/constants.pkl") for n in zipfile.ZipFile(file).namelist()):
+        raise ValueError("it is a TorchScript program, not a state dict")
+    file.seek(0)
+    if not is_zip:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    # Even with blanks allowed for every class, weights_only=True refuses a whole file for one
+    # defaultdict, deque or subclass of dict, or for pickle protocol 4. Ours skips over those.
+    module: Any = types.SimpleNamespace(__name__="tensors_only", Unpickler=_TensorsOnly)
+    return torch.load(file, map_location="cpu", weights_only=False, pickle_module=module)
+
+
+class _Blank:
+    """Stands for any class or function that a pickle names, and does nothing."""
+
+    def __init__(self, *_: Any, **__: Any) -> None: ...
+
+    def __call__(self, *_: Any) -> "_Blank":
+        return self
+
+    def __setstate__(self, _: Any) -> None: ...
+
+    def __setitem__(self, *_: Any) -> None: ...
+
+    def append(self, _: Any) -> None: ...
+
+    def add(self, _: Any) -> None: ...
+
+
+class _TensorsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        # Fresh functions, since a pickle can set attributes on whatever it is given.
+        known = {
+            "collections.OrderedDict": collections.OrderedDict,
+            "torch.storage.UntypedStorage": torch.UntypedStorage,
+            "torch._utils._rebuild_tensor_v2": lambda *a: torch._utils._rebuild_tensor(*a[:4]),
+            "torch._utils._rebuild_tensor_v3": lambda *a: torch._utils._rebuild_tensor_v3(*a[:7]),
+            "torch._utils._rebuild_parameter": lambda data, *_: data,
+            "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+            # An XLA tensor is saved as a CPU tensor, with the device to move it to.
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda data, t, *_: data.to(t),
+        }
+        return known.get(f"{module}.{name}") or type("Blank", (_Blank,), {})
