@@ -6,32 +6,7 @@ Only the names in `__all__` are public.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from tpuloop.backends.recompute import recompute
-    from tpuloop.checkpoint.load import load
-    from tpuloop.config.targets import instantiate
-    from tpuloop.data.padding import PadCollate
-    from tpuloop.engine import Engine
-    from tpuloop.errors import CheckpointError, ConfigError
-    from tpuloop.schedule import WarmupDecay
-    from tpuloop.standalone import Batches, Checkpoints
-    from tpuloop.state import State
-
 __version__ = "0.2.0"
-
-__all__ = [
-    "Batches",
-    "CheckpointError",
-    "Checkpoints",
-    "ConfigError",
-    "Engine",
-    "PadCollate",
-    "State",
-    "WarmupDecay",
-    "instantiate",
-    "load",
-    "recompute",
-]
 
 _HOMES = {
     "Batches": "standalone",
@@ -47,6 +22,21 @@ _HOMES = {
     "recompute": "backends.recompute",
 }
 
+if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
+    from tpuloop.backends.recompute import recompute as recompute
+    from tpuloop.checkpoint.load import load as load
+    from tpuloop.config.targets import instantiate as instantiate
+    from tpuloop.data.padding import PadCollate as PadCollate
+    from tpuloop.engine import Engine as Engine
+    from tpuloop.errors import CheckpointError as CheckpointError
+    from tpuloop.errors import ConfigError as ConfigError
+    from tpuloop.schedule import WarmupDecay as WarmupDecay
+    from tpuloop.standalone import Batches as Batches
+    from tpuloop.standalone import Checkpoints as Checkpoints
+    from tpuloop.state import State as State
+else:
+    __all__ = list(_HOMES)
+
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `tpuloop --help` does not wait for torch."""
@@ -56,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return list(_HOMES)

@@ -1,6 +1,5 @@
-"""Write a starter config.yaml and its Python file, which train as they are."""
+"""`tpuloop init`: copy the starter job into a folder."""
 
-import argparse
 import shlex
 from pathlib import Path
 
@@ -10,12 +9,8 @@ _STARTER = Path(__file__).with_name("starter")
 _FILES = ("config.yaml", "my_job.py")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="it is made if it is not there")
-
-
-def run(options: argparse.Namespace) -> int:
-    folder = options.folder.expanduser()
+def run(folder: Path) -> int:
+    folder = folder.expanduser()
     if taken := [name for name in _FILES if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {' and '.join(taken)}. Nothing was written.")
     try:

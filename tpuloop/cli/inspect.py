@@ -1,22 +1,18 @@
-"""List a run's checkpoints, and verify every byte of them. Exits 1 if any is damaged."""
+"""`tpuloop inspect`: a run's checkpoints and their health, as a table or as JSON."""
 
-import argparse
 import json
 from typing import Any
 
+from tqdm import tqdm
+
+from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged, jsonable
+from tpuloop.checkpoint.run_folder import ITSELF, Name, RunFolder
+from tpuloop.checkpoint.storage import StorageError
 from tpuloop.errors import CheckpointError, ConfigError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one checkpoint")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
-
-
-def run(options: argparse.Namespace) -> int:
-    from tpuloop.checkpoint.manifest import jsonable
-    from tpuloop.checkpoint.run_folder import RunFolder
-
-    folder = RunFolder(options.run)
+def run(location: str, as_json: bool) -> int:
+    folder = RunFolder(location)
     if not folder.storage.list(""):
         raise ConfigError(f"there is no run at {folder.url}")
     survey = folder.contents()
@@ -26,10 +22,9 @@ def run(options: argparse.Namespace) -> int:
     lost = survey.has_saved and not survey.committed
 
     healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
-    if options.json:
-        print(
-            json.dumps(jsonable({"run": folder.url, "ok": healthy, "checkpoints": rows}), indent=2)
-        )
+    if as_json:
+        report = {"run": folder.url, "ok": healthy, "checkpoints": rows}
+        print(json.dumps(jsonable(report), indent=2))
     else:
         print(_table(rows) if rows else f"{folder.url} has no checkpoints.")
         if lost:
@@ -37,12 +32,8 @@ def run(options: argparse.Namespace) -> int:
     return 0 if healthy else 1
 
 
-def _examine(folder: Any, name: Any, status: str) -> dict[str, Any]:
-    from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged
-    from tpuloop.checkpoint.run_folder import ITSELF
-    from tpuloop.checkpoint.storage import StorageError
-
-    row = {
+def _examine(folder: RunFolder, name: Name, status: str) -> dict[str, Any]:
+    row: dict[str, Any] = {
         "step": None if name == ITSELF else name.step,
         "path": folder.url_of(name),
         "status": status,
@@ -73,8 +64,6 @@ def _examine(folder: Any, name: Any, status: str) -> dict[str, Any]:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    from tqdm import tqdm
-
     best = next((row["best"] for row in reversed(rows) if row["best"]), None)
     lines = [["step", "time", "size", "metric", "layout", "status"]]
     for row in rows:
@@ -84,8 +73,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
             metric += " (best)"
         size = "" if row["bytes"] is None else tqdm.format_sizeof(row["bytes"], "B")
         status = ": ".join(filter(None, [row["status"], row["problem"]]))
-        lines.append(
-            [str(row["step"]), row["time"] or "", size, metric, row["layout"] or "", status]
-        )
+        cells = [row["step"], row["time"] or "", size, metric, row["layout"] or "", status]
+        lines.append([str(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

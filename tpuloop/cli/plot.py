@@ -1,43 +1,35 @@
-"""Draw the curves of one or more runs, with their restarts marked."""
+"""`tpuloop plot`: one panel for each metric, and one colour for each run."""
 
-import argparse
 import collections
 import math
 from typing import Any
 
+from tpuloop.checkpoint.manifest import METRICS
+from tpuloop.checkpoint.storage import open_storage
 from tpuloop.errors import ConfigError
+from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts
 
-_COLUMNS = 3
 Curves = dict[str, list[tuple[int, float]]]
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", metavar="RUN", nargs="+", help="a run folder")
-    parser.add_argument("-o", "--output", default="curves.png", help="a .png, .svg or .pdf file")
-
-
-def run(options: argparse.Namespace) -> int:
+def run(locations: list[str], output: str) -> int:
     try:
         import matplotlib
     except ImportError:
         raise ConfigError("plot needs tpuloop's `plot` extra: pip install matplotlib") from None
 
-    runs = {location: _read(location) for location in options.runs}
+    runs = {location: _read(location) for location in locations}
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
         try:
-            _draw(runs).savefig(options.output, dpi=120)
+            _draw(runs).savefig(output, dpi=120)
         except (OSError, ValueError) as error:
-            raise ConfigError(f"cannot write {options.output}: {error}") from None
-    print(f"Wrote {options.output}")
+            raise ConfigError(f"cannot write {output}: {error}") from None
+    print(f"Wrote {output}")
     return 0
 
 
 def _read(location: str) -> tuple[Curves, set[int]]:
     """Each metric's points, and the steps at which the run went on after a restart."""
-    from tpuloop.checkpoint.manifest import METRICS
-    from tpuloop.checkpoint.storage import open_storage
-    from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts
-
     storage = open_storage(location)
     curves: Curves = collections.defaultdict(list)
     try:
@@ -47,9 +39,8 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     except FileNotFoundError:
         raise ConfigError(f"{storage.root} has no {METRICS}: is it a run folder?") from None
     except (ValueError, TypeError, KeyError) as error:
-        raise ConfigError(
-            f"{storage.url(METRICS)} is damaged, until the next launch: {error}"
-        ) from None
+        file = storage.url(METRICS)
+        raise ConfigError(f"{file} is damaged, until the next launch: {error}") from None
     if not curves:
         raise ConfigError(f"{storage.root} has logged nothing yet")
     end = max(points[-1][0] for points in curves.values())
@@ -61,7 +52,7 @@ def _draw(runs: dict[str, tuple[Curves, set[int]]]) -> Any:
     from matplotlib.lines import Line2D
 
     names = list(dict.fromkeys(name for curves, _ in runs.values() for name in curves))
-    columns = 2 if len(names) == 4 else min(len(names), _COLUMNS)
+    columns = 2 if len(names) == 4 else min(len(names), 3)
     lines = math.ceil(len(names) / columns)
     figure = Figure(figsize=(4.8 * columns, 3.2 * lines + 0.4), layout="constrained")
     dotted: dict[str, Any] = {"linestyle": ":", "linewidth": 1.2}
@@ -73,14 +64,15 @@ def _draw(runs: dict[str, tuple[Curves, set[int]]]) -> Any:
         for number, (curves, restarts) in enumerate(runs.values()):
             if points := curves.get(name):
                 marker = "o" if len(points) < 40 else None
-                axes.plot(
-                    *zip(*points, strict=True), f"C{number % 10}", marker=marker, markersize=3
-                )
+                steps, values = zip(*points, strict=True)
+                axes.plot(steps, values, f"C{number % 10}", marker=marker, markersize=3)
                 for step in restarts:
                     axes.axvline(step, color=f"C{number % 10}", **dotted)
 
-    keys, labels = [Line2D([], [], color=f"C{n % 10}") for n in range(len(runs))], list(runs)
+    keys = [Line2D([], [], color=f"C{number % 10}") for number in range(len(runs))]
+    labels = list(runs)
     if any(restarts for _, restarts in runs.values()):
-        keys, labels = [*keys, Line2D([], [], color="gray", **dotted)], [*labels, "restart"]
+        keys.append(Line2D([], [], color="gray", **dotted))
+        labels.append("restart")
     figure.legend(keys, labels, loc="outside upper center", ncols=min(len(keys), 4), frameon=False)
     return figure

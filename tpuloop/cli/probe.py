@@ -64,7 +64,7 @@ def follow(engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int
 
 
 def _part(engine: Engine, kind: type) -> Any:
-    """This walks the engine's attributes anyway, and finds the loop's parts among them."""
+    """The engine has no public name for the loop's parts, so find one by its type."""
     return next(value for value in vars(engine).values() if isinstance(value, kind))
 
 
@@ -149,9 +149,3 @@ def main() -> None:
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(error.status)
-
-
-if __name__ == "__main__":
-    from tpuloop.cli import probe  # so that ranks can import `follow` by its name
-
-    probe.main()

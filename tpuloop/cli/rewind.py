@@ -1,31 +1,22 @@
-"""Go back to an earlier checkpoint. Later ones are set aside, not deleted."""
+"""`tpuloop rewind`: make an earlier checkpoint the latest."""
 
-import argparse
 import contextlib
 
+from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint.manifest import METRICS, Damaged
+from tpuloop.checkpoint.run_folder import RunFolder
 from tpuloop.errors import CheckpointError, ConfigError
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
-    parser.add_argument("step", metavar="STEP", type=int, help="the step of the checkpoint")
-
-
-def run(options: argparse.Namespace) -> int:
-    from tpuloop.checkpoint.lease import Lease
-    from tpuloop.checkpoint.manifest import METRICS, Damaged
-    from tpuloop.checkpoint.run_folder import RunFolder
-
-    folder = RunFolder(options.run)
+def run(location: str, step: int) -> int:
+    folder = RunFolder(location)
     with contextlib.closing(Lease(folder)) as lease:
         lease.lock()
         names = folder.survey().committed
-        target = next((name for name in names if name.step == options.step), None)
+        target = next((name for name in names if name.step == step), None)
         if target is None:
             steps = sorted({name.step for name in names})
-            raise ConfigError(
-                f"{folder.url} has no checkpoint at step {options.step}. It has: {steps}"
-            )
+            raise ConfigError(f"{folder.url} has no checkpoint at step {step}. It has: {steps}")
         try:
             checkpoint = folder.open(target)
             checkpoint.verify()

@@ -1,13 +1,15 @@
 """From a file or a mapping, and overrides, to a checked `Config` or one clear error."""
 
+import importlib
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from tpuloop.config import targets, yaml_file
+from tpuloop.config import yaml_file
 from tpuloop.config.schema import Config, keys
 from tpuloop.errors import ConfigError, did_you_mean
 
@@ -17,10 +19,8 @@ _PATH_KEYS = ("run_dir", "init_from", "resume_from", "train.compile_cache")
 
 
 def load_config(source: ConfigSource, *overrides: str) -> Config:
-    if isinstance(source, Mapping):
-        values = _copy(source)
-    else:
-        values = _copy(yaml_file.read(Path(source).expanduser()))
+    given = source if isinstance(source, Mapping) else yaml_file.read(Path(source).expanduser())
+    values = _copy(given)
     for assignment in overrides:
         yaml_file.override(values, assignment, _PATH_KEYS)
     _refuse_interpolation(values, "")
@@ -28,9 +28,9 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
         return Config.model_validate({"data": None, "train": None, **values})
     except pydantic.ValidationError as error:
         # A misspelt key comes first: it is often why another is missing.
-        problems = sorted(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        where = _where(source, [str(part) for part in problems[0]["loc"]], overrides)
-        raise ConfigError(where + _explain(problems[0])) from None
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        path = [str(part) for part in problem["loc"]]
+        raise ConfigError(_where(source, path, overrides) + _explain(problem, path)) from None
 
 
 def load_job(source: ConfigSource, *overrides: str) -> Config:
@@ -39,7 +39,10 @@ def load_job(source: ConfigSource, *overrides: str) -> Config:
     folders = [Path.cwd()]
     if not isinstance(source, Mapping):
         folders.append(Path(source).expanduser().absolute().parent)
-    targets.make_importable(map(str, folders))
+    for folder in map(str, folders):
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+    importlib.invalidate_caches()
     return config
 
 
@@ -62,7 +65,7 @@ def _refuse_interpolation(value: Any, key: str) -> None:
             _refuse_interpolation(item, f"{key}.{name}" if key else str(name))
 
 
-def _where(source: Any, path: Sequence[str], overrides: Sequence[str]) -> str:
+def _where(source: ConfigSource, path: Sequence[str], overrides: Sequence[str]) -> str:
     """The file and line that set a key, unless an override touched that key."""
     if isinstance(source, Mapping):
         return ""
@@ -74,8 +77,7 @@ def _where(source: Any, path: Sequence[str], overrides: Sequence[str]) -> str:
     return f"{source}, line {line}: " if line else ""
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
-    path: Sequence[str] = [str(part) for part in problem["loc"]]
+def _explain(problem: Mapping[str, Any], path: Sequence[str]) -> str:
     key = ".".join(path)
     if problem["type"] == "extra_forbidden":
         return f"{key} is not a setting.{_suggest(path)}"
@@ -90,11 +92,10 @@ def _explain(problem: Mapping[str, Any]) -> str:
 
 
 def _suggest(path: Sequence[str]) -> str:
-    """A key of that name in another section, or else a key of a like name in this one."""
+    """A key of that name in another section, or else one with a similar name in this section."""
     known = [key.split(".") for key in keys()]
     parent, name = list(path[:-1]), path[-1]
     siblings = {key[len(parent)] for key in known if key[: len(parent)] == parent}
-    elsewhere = [".".join(key) for key in known if key[-1] == name]
-    if elsewhere:
+    if elsewhere := [".".join(key) for key in known if key[-1] == name]:
         return f" Did you mean {' or '.join(elsewhere)}?"
     return did_you_mean(name, siblings) or " Settings of your own belong under params."

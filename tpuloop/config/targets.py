@@ -4,7 +4,6 @@ import functools
 import importlib
 import inspect
 import pkgutil
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -47,13 +46,12 @@ def build(
     if not isinstance(partial, bool) or not isinstance(positional, list | tuple):
         raise ConfigError(f"{key}: _partial_ should be true or false, and _args_ a list")
     kwargs.update(given or {})
-    _check_names(target, kwargs, key)
+    parameters = _check_arguments(target, kwargs, key)
     if partial:
         return functools.partial(target, *args, *positional, **kwargs)
-    parameters = _parameters(target)
     for name, value in (offered or {}).items():
         if name in parameters and name not in kwargs:
-            if list(parameters).index(name) == 0:
+            if parameters.index(name) == 0:
                 args = (value, *args)  # first, so that _args_ can follow it
             else:
                 kwargs[name] = value
@@ -83,13 +81,6 @@ def locate(name: Any, key: str) -> Callable[..., Any]:
     return found
 
 
-def make_importable(folders: Iterable[str]) -> None:
-    for folder in folders:
-        if folder not in sys.path:
-            sys.path.insert(0, folder)
-    importlib.invalidate_caches()
-
-
 def _import(name: str, parent: Any, key: str) -> Any:
     owner, _, last = name.rpartition(".")
     try:
@@ -106,21 +97,18 @@ def _import(name: str, parent: Any, key: str) -> Any:
     )
 
 
-def _parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _check_arguments(target: Callable[..., Any], names: Iterable[str], key: str) -> list[str]:
+    """Refuse a name that `target` does not take. Returns the names of its parameters."""
     try:
-        return inspect.signature(target).parameters
-    except (TypeError, ValueError):  # some built-ins do not say
-        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
-
-
-def _check_names(target: Callable[..., Any], kwargs: Mapping[str, Any], key: str) -> None:
-    parameters = _parameters(target)
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
-    for name in kwargs:
-        if name not in parameters:
+        parameters = inspect.signature(target).parameters
+    except (TypeError, ValueError):  # some built-ins have no signature
+        return []
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for name in names:
+        if name not in parameters and not takes_any:
             hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters)}."
             raise ConfigError(f"{key}.{name}: {_name(target)} has no such argument.{hint}")
+    return list(parameters)
 
 
 def _name(target: Callable[..., Any]) -> str:

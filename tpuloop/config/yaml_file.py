@@ -39,9 +39,21 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         return node
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        _check_graph(node)
-        return super().construct_document(node)
+    def construct_document(self, root: yaml.Node) -> Any:
+        """Check the document as it will be once aliases expand, before any of it is built."""
+        pending = [(root, 1)]
+        for _ in range(MAX_VALUES):
+            if not pending:
+                return super().construct_document(root)
+            node, depth = pending.pop()
+            if depth > MAX_DEPTH:
+                _refuse(f"aliases nest more than {MAX_DEPTH} deep", node.start_mark)
+            if isinstance(node, yaml.MappingNode):
+                _refuse_duplicate_keys(node)
+                pending += [(child, depth + 1) for pair in node.value for child in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                pending += [(child, depth + 1) for child in node.value]
+        _refuse(f"the config expands to more than {MAX_VALUES:,} values", root.start_mark)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -74,9 +86,10 @@ def parse(data: str | bytes, source: str) -> Any:
         mark = error.problem_mark or error.context_mark
         where = f"{source}, line {mark.line + 1}" if mark else source
         problem = " ".join(filter(None, [error.context, error.problem]))
+        text = data if isinstance(data, str) else data.decode(errors="replace")
         if "'\\t'" in problem:
             problem = "YAML does not allow a tab here; use spaces"
-        elif mark and "\xa0" in _text_of_line(data, mark.line) + _text_of_line(data, mark.line - 1):
+        elif mark and "\xa0" in "".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]):
             problem += " (a no-break space on this line or the one before may be why)"
         raise ConfigError(f"{where}: {problem}") from None
     except yaml.reader.ReaderError as error:
@@ -128,29 +141,7 @@ def override(values: dict[str, Any], assignment: str, text_keys: tuple[str, ...]
         node = node[slot]
 
 
-def _text_of_line(data: str | bytes, number: int) -> str:
-    text = data if isinstance(data, str) else data.decode(errors="replace")
-    return "".join(text.splitlines()[max(number, 0) : number + 1])
-
-
-def _check_graph(root: yaml.Node) -> None:
-    """Walk the document as it will expand, before any of it is built."""
-    pending = [(root, 1)]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        node, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            _refuse(f"aliases nest more than {MAX_DEPTH} deep", node.start_mark)
-        if isinstance(node, yaml.MappingNode):
-            _check_keys(node)
-            pending += [(child, depth + 1) for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += [(child, depth + 1) for child in node.value]
-    _refuse(f"the config expands to more than {MAX_VALUES:,} values", root.start_mark)
-
-
-def _check_keys(node: yaml.MappingNode) -> None:
+def _refuse_duplicate_keys(node: yaml.MappingNode) -> None:
     lines: dict[str, int] = {}
     for key, _ in node.value:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":

@@ -3,7 +3,6 @@
 import math
 import signal
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tpuloop.distributed.group import Group
@@ -20,7 +19,7 @@ class Requests(NamedTuple):
     finish: bool = False  # stop, and train nothing when launched again
 
 
-class Control:
+class Control(Signals):
     """While it is entered, SIGTERM and Ctrl-C are requests to stop."""
 
     def __init__(
@@ -29,24 +28,19 @@ class Control:
         watchdog: Watchdog,
         save_minutes: float | None,
         stop_minutes: float | None,
-        clock: Callable[[], float] | None = None,
     ) -> None:
+        super().__init__(announce=group.rank == 0 and not supervised(), supervised=supervised())
         self._group, self._watchdog = group, watchdog
-        self._signals = Signals(group.rank == 0 and not supervised(), supervised())
-        self._clock = clock or time.monotonic
         self._save_interval = 60 * (save_minutes or math.inf)
-        self._save_time = self._clock() + self._save_interval
-        self._stop_time = self._clock() + 60 * (stop_minutes or math.inf)
+        self._save_time = time.monotonic() + self._save_interval
+        self._stop_time = time.monotonic() + 60 * (stop_minutes or math.inf)
         self._save = self._stop = self._finish = False
         self.signal = 0  # the signal that all ranks know of
 
     def __enter__(self) -> "Control":
         self.restart_save_timer()  # start-up does not count
-        self._signals.__enter__()
+        super().__enter__()
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._signals.__exit__()
 
     def request_save(self) -> None:
         self._save = True
@@ -56,22 +50,22 @@ class Control:
         self._finish |= bool(finished)
 
     def restart_save_timer(self) -> None:
-        self._save_time = self._clock() + self._save_interval
+        self._save_time = time.monotonic() + self._save_interval
 
     def agree(self) -> Requests:
-        """Take every rank's requests, and clear them. No two clocks agree, so any one counts."""
+        """Take every rank's requests, and clear them. A timer on any one rank counts for all."""
         self._watchdog.phase(Phase.AGREEING)
-        now = self._clock()
+        now = time.monotonic()
         save = self._save or now > self._save_time
         stop = self._stop or now > self._stop_time
-        agreed = self._group.all_max([save, stop, self._finish, self._signals.received])
+        agreed = self._group.all_max([save, stop, self._finish, self.received])
         self._save = self._stop = self._finish = False
         self.signal = agreed[3]
         return Requests(bool(agreed[0]), bool(agreed[1] or self.signal), bool(agreed[2]))
 
     def interrupted(self) -> bool:
         """Whether any rank has had a signal. Other requests wait for `agree`."""
-        (self.signal,) = self._group.all_max([self._signals.received])
+        (self.signal,) = self._group.all_max([self.received])
         return self.signal != 0
 
     def exit_if_signalled(self) -> None:

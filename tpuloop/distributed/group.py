@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import datetime
 import functools
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from tpuloop.errors import ConfigError, Error
 
 T = TypeVar("T")
 
+FAILURE = "failure"  # where the Board holds the first error: its exit status and its text
 _SLACK_S = 60  # the watchdog, which can say why, must time out before gloo does
 
 
@@ -54,12 +56,14 @@ class Group:
 
     def all_or_none(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`. If it raises an `Error` on any rank, all ranks raise it."""
+        own = None
         try:
             result = work()
         except Error as error:
-            self._raise_first(error)
-            raise
-        self._raise_first(None)
+            own = error
+        for rank, raised in enumerate(self.all_gather(own)):
+            if raised is not None:
+                raise own if own is not None and rank == self.rank else raised
         return result
 
     def check_equal(self, what: str, value: object) -> None:
@@ -68,10 +72,31 @@ class Group:
             if other != first:
                 raise ConfigError(f"{what} differs: {first} on rank 0, but {other} on rank {rank}")
 
-    def _raise_first(self, own: Error | None) -> None:
-        for rank, error in enumerate(self.all_gather(own)):
-            if error is not None:
-                raise own if own is not None and rank == self.rank else error
+
+class Board:
+    """A key-value store that all ranks can read, even when their collectives are stuck."""
+
+    def __init__(self, store: Any) -> None:
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store = dist.PrefixStore(f"tpuloop/{attempt}", store)
+
+    @classmethod
+    def of_default_group(cls) -> "Board":
+        """On a connection of its own: the group's is locked while it waits for a late rank."""
+        store: Any = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return cls(store.clone())
+
+    def post(self, key: str, value: Any) -> bool:
+        """Whether this was the first notice under `key`. Only the first is kept."""
+        first = self._store.add(f"{key}/count", 1) == 1
+        if first:
+            self._store.set(key, json.dumps(value))
+        return first
+
+    def read(self, key: str) -> Any:
+        return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
 
 def join(timeout_s: float, cuda: bool = False, purpose: str = "loop") -> Group:

@@ -19,7 +19,7 @@ def main() -> None:
         import torch._dynamo  # noqa: F401 (every torch optimizer will)
         import torch.distributed as dist
 
-        from tpuloop.distributed.board import Board, Failure
+        from tpuloop.distributed.group import FAILURE, Board
 
     try:
         with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
@@ -27,6 +27,7 @@ def main() -> None:
         settings.adopt()
         work()
     except Exception as error:  # too early for the watchdog
-        failure = Failure(*describe(error))
-        Board(dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))).fail(failure)
-        sys.exit(failure.status)
+        status, text = describe(error)
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        Board(store).post(FAILURE, (status, text))
+        sys.exit(status)

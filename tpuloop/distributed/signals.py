@@ -47,10 +47,8 @@ class Signals:
             raise KeyboardInterrupt
         if self._announce and not self.received:
             again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
-            # Not print(): this may have interrupted one.
-            os.write(
-                2, f"\n{signal.Signals(number).name}: saving, then stopping.{again}\n".encode()
-            )
+            message = f"\n{signal.Signals(number).name}: saving, then stopping.{again}\n"
+            os.write(2, message.encode())  # not print(): this may have interrupted one
         self.received = self.received or number
 
     def _listen(self) -> None:

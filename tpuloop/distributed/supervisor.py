@@ -10,16 +10,16 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
+from threading import Thread
 from typing import IO
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
-from tpuloop.distributed.board import Board
+from tpuloop.distributed.group import FAILURE, Board
 from tpuloop.distributed.signals import Signals
 from tpuloop.errors import ConfigError, Error, Interrupted
 from tpuloop.process import in_notebook
@@ -49,7 +49,10 @@ def supervise(work: Callable[[], object], count: int, timeout_s: float) -> None:
     with _packed(work) as job, Signals() as signals:
         try:
             ranks += (_start(job, rank, count, port) for rank in range(count))
-            relays = [_relay(rank.stdout) for rank in ranks if rank.stdout]
+            outputs = [rank.stdout for rank in ranks if rank.stdout]
+            relays = [Thread(target=_relay, args=[output], daemon=True) for output in outputs]
+            for relay in relays:
+                relay.start()
             _wait(ranks, Board(store), signals, timeout_s)
         finally:
             for rank in ranks:
@@ -66,8 +69,9 @@ def _wait(
     forwarded, deadline = False, float("inf")
     while True:
         codes = [rank.poll() for rank in ranks]
-        if failure := board.failure():
-            raise (ConfigError if failure.status == ConfigError.status else Error)(failure.text)
+        if failure := board.read(FAILURE):
+            status, text = failure
+            raise ConfigError(text) if status == ConfigError.status else Error(text)
         for number, code in enumerate(codes):
             if code not in (None, 0, *_AFTER_SAVING):
                 raise _death(number, code or 0, signals)
@@ -138,12 +142,11 @@ def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen
         "MASTER_PORT": str(port),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-    entry = (
-        f"import sys; sys.path[:] = {sys.path!r}; from tpuloop.distributed.rank import main; main()"
-    )
+    entry = "from tpuloop.distributed.rank import main; main()"
+    code = f"import sys; sys.path[:] = {sys.path!r}; {entry}"
     relayed = in_notebook()  # whose cells do not show a child's output
     return subprocess.Popen(
-        [sys.executable, "-c", entry, str(job.fileno()), str(os.getpid())],
+        [sys.executable, "-c", code, str(job.fileno()), str(os.getpid())],
         env={**defaults, **os.environ, **as_torchrun, _PARENT: str(os.getpid())},
         pass_fds=[job.fileno()],
         stdin=subprocess.DEVNULL,
@@ -152,12 +155,7 @@ def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen
     )
 
 
-def _relay(output: IO[bytes]) -> threading.Thread:
-    def copy() -> None:
-        with output:
-            for line in output:
-                print(line.decode(errors="replace"), end="", flush=True)
-
-    thread = threading.Thread(target=copy, daemon=True)
-    thread.start()
-    return thread
+def _relay(output: IO[bytes]) -> None:
+    with output:
+        for line in output:
+            print(line.decode(errors="replace"), end="", flush=True)

@@ -9,11 +9,9 @@ import sys
 import threading
 import time
 import traceback
-from types import TracebackType
 from typing import NoReturn
 
-from tpuloop.distributed.board import Board, Failure
-from tpuloop.distributed.group import Group
+from tpuloop.distributed.group import FAILURE, Board, Group
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.errors import Interrupted, describe
 from tpuloop.process import interactive
@@ -73,23 +71,18 @@ class Watchdog:
         self._thread.start()
         return self
 
-    def __exit__(
-        self, _kind: object, error: BaseException | None, _trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._done.set()
         self._thread.join()
         if self._board is None:
             return
         faulthandler.cancel_dump_traceback_later()
         if error is not None and not isinstance(error, Interrupted | GeneratorExit):
-            self._fail(self._explain(error))
-
-    def _explain(self, error: BaseException) -> Failure:
-        status, text = describe(error)
-        if _LOST_PEER.search(text):  # another rank failed first: give it time to post why
-            time.sleep(_GRACE_S)
-            return Failure(1, f"rank {self._group.rank} lost contact with another rank: {error}")
-        return Failure(status, f"rank {self._group.rank}: {text}")
+            status, text = describe(error)
+            if _LOST_PEER.search(text):  # another rank failed first: give it time to post why
+                time.sleep(_GRACE_S)
+                self._fail(1, f"rank {self._group.rank} lost contact with another rank: {error}")
+            self._fail(status, f"rank {self._group.rank}: {text}")
 
     def _run(self) -> None:
         # Counting polls, not reading a clock: a suspended process has not stalled.
@@ -99,24 +92,24 @@ class Watchdog:
             if self._board is not None:
                 self._poll(self._board, stalled)
             elif stalled and self._bounded and not interactive():
-                self._fail(self._stall([self._whereabouts()]))
+                self._fail_stalled([self._whereabouts()])
 
     def _poll(self, board: Board, stalled: bool) -> None:
         # Native code that keeps the GIL stops this thread too. faulthandler does not need it.
         backstop_s = self._timeout_s + 4 * _GRACE_S
         faulthandler.dump_traceback_later(backstop_s, exit=True, file=2)
         try:
-            if failure := board.failure():
-                self._fail(failure)
+            if failure := board.read(FAILURE):
+                self._fail(*failure)
             leads = stalled and board.post("stall", "")
             if leads or board.read("stall") is not None:
                 board.post(f"where/{self._group.rank}", self._whereabouts())
             if leads:
-                self._fail(self._stall(self._everyones_whereabouts(board)))
+                self._fail_stalled(self._everyones_whereabouts(board))
         except RuntimeError as error:
             if not self._done.wait(_GRACE_S):  # at a normal end, the board's host may leave first
                 self._board = None
-                self._fail(Failure(1, f"rank {self._group.rank} lost its launcher's host: {error}"))
+                self._fail(1, f"rank {self._group.rank} lost its launcher's host: {error}")
 
     def _everyones_whereabouts(self, board: Board) -> list[str]:
         deadline = time.monotonic() + _GRACE_S
@@ -132,23 +125,23 @@ class Watchdog:
         stack = "".join(traceback.format_stack(frame)) if frame else ""
         return f"rank {self._group.rank}, {self._phase.words}, for {self._idle_s:.0f} s:\n{stack}"
 
-    def _stall(self, whereabouts: list[str]) -> Failure:
+    def _fail_stalled(self, whereabouts: list[str]) -> NoReturn:
         headline = (
             f"the run stalled for more than parallel.timeout_s ({self._timeout_s:g} s). "
             "If this wait is expected, raise it.\n"
         )
-        return Failure(1, "\n".join([headline, *whereabouts]).rstrip())
+        self._fail(1, "\n".join([headline, *whereabouts]).rstrip())
 
-    def _fail(self, failure: Failure) -> NoReturn:
+    def _fail(self, status: int, text: str) -> NoReturn:
         first = True
         if self._board is not None:
             with contextlib.suppress(RuntimeError):
-                first = self._board.fail(failure)
-                failure = self._board.failure() or failure
+                first = self._board.post(FAILURE, (status, text))
+                status, text = self._board.read(FAILURE) or (status, text)
         if first and not supervised():  # a supervisor reads the board, and raises it there
-            print(f"error: {failure.text}", file=sys.stderr, flush=True)
+            print(f"error: {text}", file=sys.stderr, flush=True)
         elif not first:
             time.sleep(2 * _POLL_S)  # or torchrun might kill the first before it has spoken
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
-        os._exit(failure.status)  # a normal exit can wait for ever on a stuck collective
+        os._exit(status)  # a normal exit can wait for ever on a stuck collective
