@@ -1,10 +1,10 @@
 """Everything that differs between machines. A back end is a device and a layout."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 
 from torch import Tensor
 
-from tpuloop.backends.device import Device
+from tpuloop.backends.device import Batches, Device
 from tpuloop.backends.layout import Layout
 from tpuloop.data.seeding import Purpose, seed_host
 from tpuloop.distributed.group import Group
@@ -20,9 +20,7 @@ class Backend:
         self.description = self.device.name + layout.description
         self._compile_seconds = self.device.compile_seconds()
 
-    def to_device(
-        self, batches: Iterator[list[Tensor]], rows: int, ahead: bool
-    ) -> Generator[list[Tensor]]:
+    def to_device(self, batches: Batches, rows: int, ahead: bool) -> Generator[list[Tensor]]:
         """Move batches of `rows` samples. On XLA, MpDeviceLoader moves them `ahead` of the step."""
         return self.device.feed(batches, self.layout.input_sharding(rows), ahead)
 

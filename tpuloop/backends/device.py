@@ -1,4 +1,4 @@
-"""One device that runs each operation at once: the CPU, or a GPU. XLA's overrides it."""
+"""An eager device: the CPU, or a GPU. XlaDevice is the subclass that traces instead."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ from tpuloop.state import State
 from tpuloop.trees import Packed
 
 Say = Callable[[str], None]
+Batches = Iterator[list[Tensor]]
 # Goes around each step, given its number and its micro-batches.
 Monitor = Callable[[int, list[Packed]], contextlib.AbstractContextManager[None]]
 
@@ -45,16 +46,11 @@ class Device:
     def prepare(self, module: nn.Module) -> None:
         """Adapt a module that is about to be moved here."""
 
-    def feed(
-        self, batches: Iterator[list[Tensor]], sharding: Any, ahead: bool
-    ) -> Generator[list[Tensor]]:
+    def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         for tensors in batches:
-            yield self.send(tensors, sharding)
-
-    def send(self, tensors: list[Tensor], sharding: Any = None) -> list[Tensor]:
-        if self.type == "cpu":
-            return tensors
-        return [tensor.to(self.torch_device, non_blocking=True) for tensor in tensors]
+            if self.type != "cpu":
+                tensors = [tensor.to(self.torch_device, non_blocking=True) for tensor in tensors]
+            yield tensors
 
     def seed(self, seed: int) -> None:
         if self.type == "cuda":
@@ -77,7 +73,7 @@ class Device:
     # Compiling and watching
 
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
-        """What `train.compile` means here. Returns what runs the update from now on."""
+        """Carry out `train.compile`. Returns the object that runs the update from now on."""
         # In place, so it stays the user's module. Static shapes keep kernels equal after a resume.
         state.model.compile(dynamic=False)
         say("torch.compile will compile the model in the first steps.")
@@ -93,7 +89,7 @@ class Device:
         return dynamo.calculate_time_spent().get("total_wall_time", 0.0) if dynamo else 0.0
 
     def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
-        """What warns about steps that are slow on this device."""
+        """Monitors that warn about steps that are slow on this device."""
         return []
 
     @contextlib.contextmanager

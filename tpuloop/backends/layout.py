@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tpuloop.backends.device import Device
-from tpuloop.backends.placing import move
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
+from tpuloop.errors import ConfigError
 
 
 class Layout:
-    description = ""  # it follows the device's name
+    description = ""  # appended to the device's name
     shards = False
     replicas, replica = 1, 0  # replicas are processes that each compute gradients of their own
     chips = 1  # the devices that a batch is split over
@@ -76,3 +77,33 @@ class Layout:
     def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
         """The device tensor that those parts belong to."""
         return parts[0].to(self.device.torch_device)
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """`Module.to` gives each use of a shared tensor a copy of its own, so tie them again."""
+    _check_movable(module, device)
+    uses: list[tuple[dict[str, Any], str, Tensor]] = []
+    for owner in module.modules():
+        for table in (owner._parameters, owner._buffers):
+            uses += [(table, name, old) for name, old in table.items() if old is not None]
+    module.to(device)
+    moved: dict[int, Tensor] = {}
+    for slots, name, old in uses:
+        slots[name] = moved.setdefault(id(old), slots[name])
+
+
+def _check_movable(module: nn.Module, device: torch.device) -> None:
+    owners: dict[int, str] = {}
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ConfigError(
+                f"the parameter {name} has no values yet. Initialize it when the model is built "
+                "(for a lazy module, by one forward pass)."
+            )
+        if device.type != "cpu" and parameter.device.type == "cpu" and parameter.numel():
+            first = owners.setdefault(parameter.data_ptr(), name)
+            if first != name:
+                raise ConfigError(
+                    f"{name} and {first} are two Parameters on the same memory, and would come "
+                    f"apart on {device.type}. Tie them as one Parameter: b.weight = a.weight."
+                )

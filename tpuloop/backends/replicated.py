@@ -4,7 +4,7 @@ This is not DistributedDataParallel, which rebuilds its buckets after the first 
 resumed run would sum in another order. These buckets depend on the model alone.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -41,7 +41,7 @@ class Replicated(Layout):
             used_here = [p.grad is not None for p in bucket]
             grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in bucket]
             flags = torch.tensor(used_here).to(grads[0], non_blocking=True)
-            *means, flags = _split(self.all_mean(_flatten([*grads, flags])), [*grads, flags])
+            *means, flags = _as_one_message(self.all_mean, [*grads, flags])
             used = used_here if all(used_here) else flags.cpu().tolist()  # a read waits
             for parameter, grad, mean, is_used in zip(bucket, grads, means, used, strict=True):
                 if is_used:
@@ -54,8 +54,13 @@ class Replicated(Layout):
 
     @torch.no_grad()
     def share_buffers(self, modules: Sequence[nn.Module]) -> None:
-        for bucket in _buckets(_saved_buffers(modules)):
-            shared = _split(self._broadcast(_flatten(bucket)), bucket)
+        saved: dict[int, Tensor] = {}
+        for owner in nn.ModuleList(modules).modules():
+            for name, buffer in owner.named_buffers(recurse=False):
+                if name not in owner._non_persistent_buffers_set:
+                    saved[id(buffer)] = buffer
+        for bucket in _buckets(saved.values()):
+            shared = _as_one_message(self._broadcast, bucket)
             for buffer, values in zip(bucket, shared, strict=True):
                 buffer.copy_(values)
 
@@ -85,17 +90,6 @@ def equalize(module: nn.Module, group: Group) -> None:
             tensor.copy_(values)
 
 
-def _saved_buffers(modules: Sequence[nn.Module]) -> Iterable[Tensor]:
-    buffers = {
-        id(buffer): buffer
-        for module in modules
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-        if name not in owner._non_persistent_buffers_set
-    }
-    return buffers.values()
-
-
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
     for tensor in tensors:
@@ -110,10 +104,8 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-def _flatten(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
-
-
-def _split(flat: Tensor, like: list[Tensor]) -> list[Tensor]:
-    parts = flat.split([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+def _as_one_message(collective: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """Run a collective on the tensors' concatenation, and split its result into their shapes."""
+    flat = collective(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

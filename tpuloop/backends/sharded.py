@@ -5,7 +5,7 @@ of the model. So the root is a holder of ours, each submodule gathers its weight
 and the loss passes through the holder on its way to `backward`.
 """
 
-import collections
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpuloop.backends.device import Device
-from tpuloop.backends.placing import move
+from tpuloop.backends.layout import move
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
@@ -69,7 +69,7 @@ class Sharded(Replicated):
         equalize(module, self.group)
         move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
         scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
-        blocks = list(_blocks(module))
+        blocks = list(_blocks(module, _uses(module)))
         root: Any = _Root(module)
         for unit in [*blocks, root]:
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
@@ -118,23 +118,20 @@ class Sharded(Replicated):
         return isinstance(tensor, DTensor)
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
-        held = [self._held(tensor) for tensor in tensors]
-        copies = self.device.snapshot([data for _, data in held])
-        return [
-            [] if start is None else [HostSlice(start, copy)]
-            for (start, _), copy in zip(held, copies, strict=True)
-        ]
+        held = [self._own_slices(tensor) for tensor in tensors]
+        copies = iter(self.device.snapshot([parts[0].data for parts in held if parts]))
+        return [[HostSlice(parts[0].start, next(copies))] if parts else [] for parts in held]
 
-    def _held(self, tensor: Tensor) -> tuple[tuple[int, ...] | None, Tensor]:
-        """Where this rank's part starts, or None if it writes nothing, and that part."""
-        origin = (0,) * tensor.dim()
+    def _own_slices(self, tensor: Tensor) -> list[HostSlice]:
+        """The one slice of a tensor that this rank writes, if any. It is still on the device."""
         if not isinstance(tensor, DTensor):
-            return origin, tensor
+            return [HostSlice.whole(tensor)]
         (placement,) = tensor.placements
         if isinstance(placement, Shard):
             box = Box.chunk(tensor.shape, placement.dim, self.replica, self.replicas)
-            return None if 0 in box.shape else box.start, _local(tensor)
-        return origin if self.replica == 0 else None, tensor.full_tensor()
+            return [] if 0 in box.shape else [HostSlice(box.start, _local(tensor))]
+        whole = tensor.full_tensor()  # a collective, so every rank calls it
+        return [HostSlice.whole(whole)] if self.replica == 0 else []
 
     def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
         if like is None or like.shape != tuple(shape):
@@ -155,18 +152,18 @@ def _local(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if isinstance(tensor, DTensor) else tensor
 
 
-def _blocks(model: nn.Module) -> Iterator[nn.Module]:
+def _uses(module: nn.Module) -> Counter[int]:
+    """How often each parameter appears in a module, by its id."""
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+
+def _blocks(module: nn.Module, all_uses: Counter[int]) -> Iterator[nn.Module]:
     """The outermost members of lists of layers. Each is gathered only while it runs."""
-    uses = collections.Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
-
-    def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            own = [id(p) for _, p in child.named_parameters(remove_duplicate=False)]
-            listed = isinstance(module, nn.ModuleList | nn.Sequential)
-            is_layer = type(child).forward is not nn.Module.forward and any(child.children())
-            if listed and is_layer and own and all(uses[p] == own.count(p) for p in own):
-                yield child
-            else:
-                yield from search(child)
-
-    return search(model)
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        uses = _uses(child)
+        is_layer = type(child).forward is not nn.Module.forward and any(child.children())
+        if is_list and is_layer and uses and all(uses[p] == all_uses[p] for p in uses):
+            yield child
+        else:
+            yield from _blocks(child, all_uses)

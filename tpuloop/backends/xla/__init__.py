@@ -1,1 +1,1 @@
-"""XLA, through torch_xla. No other folder imports it."""
+"""XLA, through torch_xla. Outside this folder, only recompute.py imports it."""

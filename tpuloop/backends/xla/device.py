@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
@@ -15,15 +14,15 @@ from torch import Tensor, nn
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from tpuloop.backends.compiler import Stepper, Update
-from tpuloop.backends.device import Device, Monitor, Say
+from tpuloop.backends.device import Batches, Device, Monitor, Say
 from tpuloop.backends.xla import counters, private
 from tpuloop.process import warn
 from tpuloop.state import State
 
 
 class XlaDevice(Device):
-    def __init__(self, torch_device: torch.device) -> None:
-        super().__init__(torch_device, f"XLA ({xr.device_type()})")
+    def __init__(self, index: int | None = None) -> None:
+        super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
 
     def prepare(self, module: nn.Module) -> None:
         for inner in module.modules():
@@ -31,11 +30,10 @@ class XlaDevice(Device):
                 warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
                 inner.use_kernels = False  # type: ignore[assignment]
 
-    def feed(
-        self, batches: Iterator[list[Tensor]], sharding: Any, ahead: bool
-    ) -> Generator[list[Tensor]]:
+    def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         if not ahead:
-            yield from super().feed(batches, sharding, ahead)
+            for tensors in batches:
+                yield list(xm.send_cpu_data_to_device(tensors, self.torch_device, sharding))
             return
         loader = MpDeviceLoader(
             batches,
@@ -49,9 +47,6 @@ class XlaDevice(Device):
             yield from loader
         finally:
             private.close_loader(loader)
-
-    def send(self, tensors: list[Tensor], sharding: Any = None) -> list[Tensor]:
-        return list(xm.send_cpu_data_to_device(tensors, self.torch_device, sharding))
 
     def seed(self, seed: int) -> None:
         xm.set_rng_state(seed)

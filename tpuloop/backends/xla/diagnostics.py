@@ -89,11 +89,11 @@ class Diagnostics:
     def _report_read(self, where: str | None) -> None:
         self._searched += 1
         if where or self._searched > _LONGEST_SEARCH:
+            at = f" at {where}" if where else ""
             self._once(
                 "read",
-                f"a step reads a value back from the device{f' at {where}' if where else ''}, "
-                "which stalls XLA and runs part of the step twice. Keep it as a tensor, or give "
-                "it to self.log().",
+                f"a step reads a value back from the device{at}, which stalls XLA and runs part "
+                "of the step twice. Keep it as a tensor, or give it to self.log().",
             )
 
     def _once(self, kind: str, text: str) -> None:

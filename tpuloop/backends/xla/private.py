@@ -1,6 +1,6 @@
 """Calls to torch_xla's private API, and the release that they fit. Replay has its own."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,17 +9,9 @@ from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt, tpu
 
-from tpuloop.errors import ConfigError
+from tpuloop.checkpoint.slices import HostSlice
 
 SUPPORTED = "2.9."
-
-
-def check_version() -> None:
-    if not torch_xla.__version__.startswith(SUPPORTED):
-        raise ConfigError(
-            f"tpuloop needs torch_xla {SUPPORTED}x, not {torch_xla.__version__}: "
-            "pip install torch==2.9.0 torch_xla==2.9.0"
-        )
 
 
 # The runtime
@@ -72,27 +64,28 @@ def fetch(tensors: list[Tensor]) -> list[Tensor]:
 
 def plain_copies(tensors: list[Tensor]) -> list[Tensor]:
     """Those that `copy_` has pointed at another tensor's memory since the last sync."""
-    idle = [t for t, pending in zip(tensors, are_pending(tensors), strict=True) if not pending]
-    described = map(_XLAC._get_xla_tensor_debug_info, idle)
-    return [
-        tensor
-        for tensor, text in zip(idle, described, strict=True)
-        if "XLAData: None" in text and "xla::device_data" in text
-    ]
+    copies = []
+    for tensor, pending in zip(tensors, are_pending(tensors), strict=True):
+        text = "" if pending else _XLAC._get_xla_tensor_debug_info(tensor)
+        if "XLAData: None" in text and "xla::device_data" in text:
+            copies.append(tensor)
+    return copies
 
 
 def is_sharded(tensor: Tensor) -> bool:
     return "devices=" in _XLAC._get_xla_sharding_spec(tensor)
 
 
-def local_shards(tensor: Tensor) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    """The start and the unpadded data of each shard of which this process has the first copy."""
+def local_shards(tensor: Tensor) -> list[HostSlice]:
+    """Each shard of which this process has the first copy, without its padding."""
     (shards,) = _XLAC._get_local_shards([tensor])
     (places,) = _XLAC._get_local_shard_replica_and_indices([tensor])
+    slices = []
     for (data, _), (replica, spans) in zip(shards, places, strict=True):
         data = data[tuple(slice(span.stop - span.start) for span in spans)]
         if replica == 0 and data.numel():
-            yield tuple(span.start for span in spans), data.contiguous()
+            slices.append(HostSlice(tuple(span.start for span in spans), data.contiguous()))
+    return slices
 
 
 def from_shards(shards: list[Tensor], sharding: Any, shape: Sequence[int]) -> Tensor:

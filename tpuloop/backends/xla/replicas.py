@@ -22,8 +22,9 @@ class ReplicasInGraph(Replicated):
         return xm.all_reduce(xm.REDUCE_SUM, tensor, scale=1 / self.replicas)
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
+        device = self.device.torch_device
         # Every replica must run the same graph, so which one is first is data, not a branch.
-        (first,) = self.device.send([torch.tensor(self.replica == 0)])
+        (first,) = xm.send_cpu_data_to_device([torch.tensor(self.replica == 0)], device)
         mine = torch.where(first, tensor, torch.zeros_like(tensor))
         summable = mine.int() if mine.dtype is torch.bool else mine
         return xm.all_reduce(xm.REDUCE_SUM, summable).to(tensor.dtype)

@@ -16,13 +16,16 @@ from tpuloop.distributed.group import Group
 from tpuloop.errors import ConfigError
 
 _RESTART = "Restart the process (in a notebook, the kernel), and run this before other XLA work."
-_KAGGLE_PRESETS = ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID")
 
 _opened_as: str | None = None  # on a TPU: which chips this process has taken
 
 
 def open_xla(index: int | None, shard: bool, group: Group) -> Layout:
-    private.check_version()
+    if not torch_xla.__version__.startswith(private.SUPPORTED):
+        raise ConfigError(
+            f"tpuloop needs torch_xla {private.SUPPORTED}x, not {torch_xla.__version__}: "
+            "pip install torch==2.9.0 torch_xla==2.9.0"
+        )
     if private.tpu_chips() and not private.has_libtpu():
         raise ConfigError(
             "this machine has a TPU but no libtpu, so XLA would train on the CPU. Install "
@@ -43,9 +46,10 @@ def check_can_launch() -> None:
 
 
 def _all_chips(shard: bool) -> Layout:
-    _take_tpu("all chips", strict=False)
+    if _on_tpu():
+        _take_tpu("all chips", strict=False)
     if xr.global_runtime_device_count() == 1:
-        return Layout(_device(), Group())
+        return Layout(XlaDevice(), Group())
     if not xr.is_spmd():
         if private.has_made_tensors():
             raise ConfigError(
@@ -54,10 +58,10 @@ def _all_chips(shard: bool) -> Layout:
             )
         xr.use_spmd()
     if xr.process_count() == 1:
-        return Spmd(_device(), Group(), shard)
+        return Spmd(XlaDevice(), Group(), shard)
     if not dist.is_initialized():  # a pod, whose runtime knows the hosts
         dist.init_process_group("gloo", init_method="xla://")
-    return Spmd(_device(), Group(dist.group.WORLD), shard)
+    return Spmd(XlaDevice(), Group(dist.group.WORLD), shard)
 
 
 def _one_chip(index: int) -> Layout:
@@ -70,9 +74,11 @@ def _one_chip(index: int) -> Layout:
     if index >= count:
         raise ConfigError(f"device: there is no xla:{index}; this host has {count}, from xla:0 on")
     if not _on_tpu():
-        return Layout(_device(index), Group())
+        return Layout(XlaDevice(index), Group())
     if _take_tpu(f"chip {index}"):
-        port = _free_port()  # runs that share a host must not share a port
+        with socket.socket() as probe:  # runs that share a host must not share a port
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
         os.environ.update(
             TPU_VISIBLE_CHIPS=str(index),
             TPU_CHIPS_PER_PROCESS_BOUNDS="1,1,1",
@@ -81,7 +87,7 @@ def _one_chip(index: int) -> Layout:
             TPU_PROCESS_PORT=str(port),
             CLOUD_TPU_TASK_ID="0",
         )
-    return Layout(_device(), Group())
+    return Layout(XlaDevice(), Group())
 
 
 def _process_per_chip(shard: bool, group: Group) -> Layout:
@@ -91,7 +97,7 @@ def _process_per_chip(shard: bool, group: Group) -> Layout:
             "leave parallel.processes at 1, and do not use torchrun"
         )
     if not _on_tpu():
-        return ReplicasOverHost(_device(), group)
+        return ReplicasOverHost(XlaDevice(), group)
 
     local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if local_size != private.tpu_chips():
@@ -101,8 +107,8 @@ def _process_per_chip(shard: bool, group: Group) -> Layout:
         )
     if _take_tpu(f"chip {local_rank} as a replica"):
         if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
-            for name in _KAGGLE_PRESETS:
-                os.environ.pop(name, None)
+            os.environ.pop("TPU_PROCESS_ADDRESSES", None)
+            os.environ.pop("CLOUD_TPU_TASK_ID", None)
         private.become_replica(local_rank, local_size)
     if xr.addressable_runtime_device_count() > 1:
         raise ConfigError("TPU v2 and v3 have two devices on a chip: use parallel.processes=1")
@@ -111,15 +117,14 @@ def _process_per_chip(shard: bool, group: Group) -> Layout:
             f"this TPU has {xr.world_size()} chips, but only {group.size} processes were "
             "started together. On a pod, use torchrun or parallel.processes=1 on every host."
         )
-    joined = xr.world_size() == group.size
-    return (ReplicasInGraph if joined else ReplicasOverHost)(_device(), group)
+    if xr.world_size() == group.size:
+        return ReplicasInGraph(XlaDevice(), group)
+    return ReplicasOverHost(XlaDevice(), group)
 
 
 def _take_tpu(wanted: str, strict: bool = True) -> bool:
-    """Whether the runtime is still to be set up. Refuses if it is open in another layout."""
+    """Claim the TPU, or refuse if it is open in another layout. True if it is not open yet."""
     global _opened_as
-    if not _on_tpu():
-        return False
     fresh = not private.runtime_is_open()
     if not fresh and _opened_as != wanted and (strict or _opened_as is not None):
         raise ConfigError(
@@ -130,15 +135,5 @@ def _take_tpu(wanted: str, strict: bool = True) -> bool:
     return fresh
 
 
-def _device(index: int | None = None) -> XlaDevice:
-    return XlaDevice(torch_xla.device(index))
-
-
 def _on_tpu() -> bool:
     return bool(xr.device_type() == "TPU")
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -25,11 +25,12 @@ class Spmd(Layout):
         super().__init__(device, group)
         self.chips, self.shards = xr.global_runtime_device_count(), shard
         self.description = f", SPMD over {self.chips} devices"
-        self.description += f" on {group.size} hosts" if group.size > 1 else ""
-        self.description += ", sharded" if shard else ""
+        if group.size > 1:
+            self.description += f" on {group.size} hosts"
+        if shard:
+            self.description += ", sharded"
         self._mesh = xs.Mesh(list(range(self.chips)), (self.chips,), (_AXIS,))
         self._own_chips = private.local_ordinals()
-        self._splits: dict[int, _SplitRows] = {}
 
     def place(self, module: nn.Module) -> None:
         if self.group.size > 1:
@@ -50,9 +51,7 @@ class Spmd(Layout):
         return even[0] if even else list(shape).index(max(shape))
 
     def input_sharding(self, rows: int) -> Any:
-        if rows not in self._splits:
-            self._splits[rows] = _SplitRows(self._mesh, rows, several_hosts=self.group.size > 1)
-        return self._splits[rows]
+        return _SplitRows(self._mesh, rows, several_hosts=self.group.size > 1)
 
     def own_rows(self, rows: Tensor) -> Tensor:
         if self.group.size == 1:
@@ -67,7 +66,7 @@ class Spmd(Layout):
         """Reading a sharded tensor whole is a collective, and compiles. Its shards are local."""
         self.device.sync()
         whole = iter(super().snapshot([each for each in tensors if not self.is_sharded(each)]))
-        return [_own_slices(each) if self.is_sharded(each) else next(whole) for each in tensors]
+        return [private.local_shards(t) if self.is_sharded(t) else next(whole) for t in tensors]
 
     def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
         dim = self._restored_dim(shape, like)
@@ -104,10 +103,6 @@ class _SplitRows:
         if rank not in self._specs:
             self._specs[rank] = xs.ShardingSpec(self._mesh, _partition(rank, 0), self.minibatch)
         return self._specs[rank].xla_spec(tensor)
-
-
-def _own_slices(tensor: Tensor) -> list[HostSlice]:
-    return [HostSlice(start, data) for start, data in private.local_shards(tensor)]
 
 
 def _partition(rank: int, split: int | None) -> tuple[str | None, ...]:

@@ -30,14 +30,15 @@ class _Known:
     def covers(self, step: int) -> bool:
         if self.checks < WARM_UP:
             return False
-        return step < self.checked_step + min(FIRST_GAP << 2 * (self.checks - WARM_UP), LONGEST_GAP)
+        gap = min(FIRST_GAP * 4 ** (self.checks - WARM_UP), LONGEST_GAP)
+        return step < self.checked_step + gap
 
 
 class GraphCache:
     def __init__(self, device: torch.device, on_refusal: Callable[[str], None]) -> None:
         self._device, self._on_refusal = device, on_refusal
         self._known: dict[Hashable, _Known] = {}
-        self.refused = False
+        self._refused = False
         # For the work to fill in while it is traced:
         self.objections: list[str] = []  # what a replay would get wrong
         self.one_off = False  # this graph will not be needed again
@@ -52,7 +53,7 @@ class GraphCache:
         self.one_off = False
         before = counters.read()
         trace = Trace(work, self._device)
-        if not self.refused and not self.one_off:
+        if not self._refused and not self.one_off:
             try:
                 self._check_behaviour(before)
                 with counters.our_own_reads():
@@ -60,16 +61,17 @@ class GraphCache:
                 return trace.run(), trace.notes
             except NotReplayable as why:
                 if known and known.checks >= WARM_UP:
-                    raise _in_doubt(known.checked_step, step, str(why)) from None
-                self.refuse(str(why))
+                    raise Error(
+                        f"train.compile: the step is no longer the one that was being replayed: "
+                        f"{why}. Steps {known.checked_step + 1} to {step - 1} are in doubt. Go "
+                        f"back to a checkpoint at or before step {known.checked_step} with "
+                        "`tpuloop rewind`, and set train.compile=false or mend the step."
+                    ) from None
+                self._refused = True
+                self._known.clear()
+                self._on_refusal(str(why))
         torch_xla.sync()
         return trace.results, trace.notes
-
-    def refuse(self, why: str) -> None:
-        if not self.refused:
-            self.refused = True
-            self._known.clear()
-            self._on_refusal(why)
 
     def _check_behaviour(self, before: counters.Counts) -> None:
         now = counters.read()
@@ -95,11 +97,3 @@ class GraphCache:
             raise NotReplayable("its Python numbers or its operations change from step to step")
         elif step > known.checked_step:
             known.checked_step, known.checks = step, known.checks + 1
-
-
-def _in_doubt(checked_step: int, step: int, why: str) -> Error:
-    return Error(
-        f"train.compile: the step is no longer the one that was being replayed: {why}. Steps "
-        f"{checked_step + 1} to {step - 1} are in doubt. Go back to a checkpoint at or before step "
-        f"{checked_step} with `tpuloop rewind`, and set train.compile=false or mend the step."
-    )

@@ -35,8 +35,8 @@ class _Seed(NamedTuple):
     """A graph input that follows from one of the work's seeds."""
 
     number: int
-    times: int = 1
-    plus: int = 0
+    times: int
+    plus: int
 
     def value(self, work: Work) -> int:
         return (self.times * work.seed(self.number) + self.plus + 2**63) % 2**64 - 2**63
@@ -56,7 +56,7 @@ class Graph:
 
     def replay(self, work: Work, device: torch.device) -> list[Tensor]:
         seeds = [torch.tensor(seed.value(work)) for seed in self.seeds]
-        given = work.state + on_device(work.inputs + seeds, device) + self.constants
+        given = work.state + private.on_device(work.inputs + seeds, device) + self.constants
         outputs = private.run_graph(self.name, [given[slot] for slot in self.slots])
         overwrite([work.state[number] for number in self.changed], outputs)
         return outputs[len(self.changed) :]
@@ -67,7 +67,7 @@ class Trace:
 
     def __init__(self, work: Work, device: torch.device) -> None:
         self._work, self._device = work, device
-        inputs = on_device(work.inputs, device)
+        inputs = private.on_device(work.inputs, device)
         buffers = private.buffers(work.state + inputs)
         self._ids = [private.tensor_id(tensor) for tensor in work.state]
         self._slots: dict[int | None, int] = {}
@@ -109,22 +109,17 @@ class Trace:
         """Compute the captured graph, with the executable that its replays will use."""
         name = private.graph_hash(self._outputs, self._donated, compile_it=True)
         overwrite(self._outputs, private.run_graph(name, self._arguments))
-        private.refresh(self._aliases)
+        for alias in self._aliases:  # or it would go on showing the old values
+            torch._functionalize_sync(alias)
         return self.results
 
     def _changed(self) -> list[int]:
         state = self._work.state
         with torch.no_grad():
-            for tensor in plain_copies(state):  # as they are, they would be no outputs
+            for tensor in plain_copies(state):  # give each an operation, so that it is an output
                 tensor.copy_(torch.maximum(tensor, tensor))
         pending = are_pending(state)
         return [n for n, id_ in enumerate(self._ids) if pending[n] and self._ids.index(id_) == n]
-
-
-def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    on_host = [tensor for tensor in tensors if tensor.is_cpu]
-    sent = iter(private.upload(on_host, device) if on_host else [])
-    return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]
 
 
 def _aliases_of(outputs: list[Tensor]) -> list[Tensor]:
@@ -161,7 +156,7 @@ def _copy_constants(
     small = [n for n, t in enumerate(tensors) if t.numel() <= _SMALL and not is_sharded(t)]
     for number, copy in zip(small, fetch([tensors[n] for n in small]), strict=True):
         values[number], tensors[number] = bytes(raw(copy.contiguous())), copy
-    return values, on_device(tensors, device)
+    return values, private.on_device(tensors, device)
 
 
 def _seed_of(value: int, work: Work) -> _Seed:

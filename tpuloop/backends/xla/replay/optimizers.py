@@ -4,6 +4,7 @@ torch's own steps bake the rate and the bias corrections in as Python numbers. T
 optimizer object and the same state, so checkpoints move freely between the two.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,18 +12,21 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 _FLAGS = ("maximize", "amsgrad", "nesterov", "decoupled_weight_decay", "weight_decay", "momentum")
+_ONE = torch.ones((), device="cpu")
 
 
-def unsupported(optimizer: Optimizer) -> str | None:
-    if type(optimizer) not in (Adam, AdamW, SGD):
-        return f"it uses {type(optimizer).__name__}, and only Adam, AdamW and SGD can be replayed"
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        return "its optimizer has hooks"
-    for group in optimizer.param_groups:
-        if any(group.get(name) for name in ("capturable", "fused", "differentiable")):
-            return "its optimizer is capturable, fused or differentiable"
-        if any(parameter.is_complex() for parameter in group["params"]):
-            return "it has complex parameters"
+def unsupported(optimizers: Iterable[Optimizer]) -> str | None:
+    for optimizer in optimizers:
+        kind = type(optimizer)
+        if kind not in (Adam, AdamW, SGD):
+            return f"it uses {kind.__name__}, and only Adam, AdamW and SGD can be replayed"
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return "its optimizer has hooks"
+        for group in optimizer.param_groups:
+            if any(group.get(name) for name in ("capturable", "fused", "differentiable")):
+                return "its optimizer is capturable, fused or differentiable"
+            if any(parameter.is_complex() for parameter in group["params"]):
+                return "it has complex parameters"
     return None
 
 
@@ -47,9 +51,7 @@ class OptimizerStep:
                 count = 0 if counter is None else counter.item()
                 if count not in rows:
                     rows[count] = len(self.numbers)
-                    self.numbers += (
-                        _sgd_numbers(group) if is_sgd else _adam_numbers(group, count + 1)
-                    )
+                    self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, count)
                 self._members.append((parameter, group, counter))
                 self._rows.append(rows[count])
                 self.tensors += [t for t in state.values() if t is not counter and t is not None]
@@ -78,10 +80,8 @@ class OptimizerStep:
             torch._foreach_add_(counters, [_ONE] * len(counters))
 
 
-_ONE = torch.ones((), device="cpu")
-
-
-def _adam_numbers(group: dict[str, Any], step: float) -> list[float]:
+def _adam_numbers(group: dict[str, Any], steps_taken: float) -> list[float]:
+    step = steps_taken + 1
     lr, decay = float(group["lr"]), float(group["weight_decay"])
     beta1, beta2 = map(float, group["betas"])
     decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay

@@ -1,7 +1,5 @@
 """Private calls that capture a graph and run it again, as torch_xla's own Dynamo bridge does."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 from torch_xla import _XLAC
@@ -46,11 +44,10 @@ def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -
             _XLAC._set_buffer_donation(tensor, False)
 
 
-def refresh(views: Iterable[Tensor]) -> None:
-    for view in views:
-        torch._functionalize_sync(view)
-
-
-def upload(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
-    """Send host tensors at once, each to a buffer of its own."""
-    return _XLAC._xla_tensors_from_aten(tensors, [str(device)] * len(tensors), None)
+def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Send those that are on the host, all at once, and each to a buffer of its own."""
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    if not on_host:
+        return list(tensors)
+    sent = iter(_XLAC._xla_tensors_from_aten(on_host, [str(device)] * len(on_host), None))
+    return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tpuloop.backends.compiler import Stepper, Update
+from tpuloop.backends.device import Say
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
 from tpuloop.backends.xla.replay.optimizers import OptimizerStep, unsupported
@@ -19,35 +20,27 @@ from tpuloop.state import State
 from tpuloop.trees import Packed, pack
 
 
-def replayed(
-    stepper: Stepper, state: State, device: torch.device, warn: Callable[[str], None]
-) -> Update:
-    """What replays `stepper`'s steps, or `stepper` itself if they cannot be."""
+def replayed(stepper: Stepper, state: State, device: torch.device, warn: Say) -> Update:
+    """An update that replays `stepper`'s steps, or `stepper` itself if they cannot be replayed."""
 
     def refuse(why: str) -> None:
         warn(f"train.compile: the step will be traced every time, because {why}")
 
-    if why := _obstacle(stepper, state):
-        refuse(why)
-        return stepper
-    return ReplayedUpdate(stepper, state, device, refuse)
-
-
-def _obstacle(stepper: Stepper, state: State) -> str | None:
-    """A reason not to try, that is known before the first step."""
     if stepper.replicas > 1:
-        return "it runs in one process for each chip, and only SPMD can be replayed"
-    if not stepper.hooks.is_default and stepper.accumulate > 1:
-        return "it has its own update() together with train.accumulate"
-    return next(filter(None, map(unsupported, state.optimizers.values())), None)
+        refuse("it runs in one process for each chip, and only SPMD can be replayed")
+    elif not stepper.hooks.is_default and stepper.accumulate > 1:
+        refuse("it has its own update() together with train.accumulate")
+    elif why := unsupported(state.optimizers.values()):
+        refuse(why)
+    else:
+        return ReplayedUpdate(stepper, state, device, refuse)
+    return stepper
 
 
 class ReplayedUpdate:
     needs_sync = False
 
-    def __init__(
-        self, stepper: Stepper, state: State, device: torch.device, refuse: Callable[[str], None]
-    ) -> None:
+    def __init__(self, stepper: Stepper, state: State, device: torch.device, refuse: Say) -> None:
         self._stepper, self._state, self._device = stepper, state, device
         self._optimizers = list(state.optimizers.values())
         self._cache = GraphCache(device, refuse)
