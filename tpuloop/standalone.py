@@ -1,5 +1,6 @@
 """The data and checkpoint parts alone, for a loop of your own in one process."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -83,10 +84,8 @@ class Checkpoints:
         return self
 
     def __exit__(self, *_: object) -> None:
-        try:
+        with contextlib.closing(self._lease):
             self._writer.wait()
-        finally:
-            self._lease.close()
 
     def save(self, step: int) -> None:
         """Copy the state after `step` steps to host memory, and write it in the background."""

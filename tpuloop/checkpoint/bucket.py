@@ -3,15 +3,13 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any
 
 import fsspec
 
 from tpuloop.checkpoint.storage import Bytes, Storage, StorageError
 from tpuloop.errors import ConfigError
 from tpuloop.process import warn
-
-T = TypeVar("T")
 
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
 _PIECE = 32 * 2**20  # moved at a time, so that a tensor is never held twice
@@ -34,30 +32,26 @@ class Bucket(Storage):
             ) from None
 
     def list(self, folder: str) -> dict[str, int | None]:
-        url = self.url(folder)
         try:
-            entries = self._retry("list", folder, lambda: self._fs.ls(url, detail=True))
+            entries = self._retry("list", folder, self._fs.ls, detail=True)
         except FileNotFoundError:
             return {}
-        prefix = url.partition("://")[2] + "/"
-        found = {
-            entry["name"].removeprefix(prefix).rstrip("/"): (
-                entry["size"] if entry["type"] == "file" else None
-            )
-            for entry in entries
-            if entry["name"].startswith(prefix)
-        }
-        found.pop("", None)  # some tools leave an object that stands for the folder itself
+        prefix = self.url(folder).partition("://")[2] + "/"
+        found = {}
+        for entry in entries:
+            name = entry["name"].removeprefix(prefix).rstrip("/")
+            # Some tools leave an object that stands for the folder itself, and has no name.
+            if name and entry["name"].startswith(prefix):
+                found[name] = entry["size"] if entry["type"] == "file" else None
         return found
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         done = 0
-
-        def read_piece() -> bytes:
+        while done < len(buffer):
             end = offset + min(done + _PIECE, len(buffer))
-            return bytes(self._fs.cat_file(self.url(path), start=offset + done, end=end))
-
-        while done < len(buffer) and (data := self._retry("read", path, read_piece)):
+            data = self._retry("read", path, self._fs.cat_file, start=offset + done, end=end)
+            if not data:
+                break
             data = data[: len(buffer) - done]
             buffer[done : done + len(data)] = data
             done += len(data)
@@ -67,22 +61,20 @@ class Bucket(Storage):
         if sum(map(len, chunks)) <= _PIECE:
             self.replace(path, b"".join(chunks))
         else:
-            self._change("upload", path, lambda: self._stream(path, chunks))
+            self._retry("upload", path, self._stream, chunks)
 
     def replace(self, path: str, data: bytes) -> None:
-        self._change("upload", path, lambda: self._fs.pipe_file(self.url(path), data))
+        self._retry("upload", path, self._fs.pipe_file, data)
 
     def create(self, path: str, data: bytes) -> None:
-        url = self.url(path)
-        self._change("create", path, lambda: self._fs.pipe_file(url, data, mode="create"))
+        self._retry("create", path, self._fs.pipe_file, data, mode="create")
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            # Not `rm`, which expands wildcards.
-            self._retry("delete", path, lambda: self._fs.rm_file(self.url(path)))
+            self._retry("delete", path, self._fs.rm_file)  # not `rm`, which expands wildcards
 
-    def _stream(self, path: str, chunks: Sequence[Bytes]) -> None:
-        file = self._fs.open(self.url(path), "wb", block_size=_PIECE)
+    def _stream(self, url: str, chunks: Sequence[Bytes]) -> None:
+        file = self._fs.open(url, "wb", block_size=_PIECE)
         try:
             for chunk in chunks:
                 for start in range(0, len(chunk), _PIECE):
@@ -94,23 +86,20 @@ class Bucket(Storage):
             file.closed = True  # or closing it would commit the part that was sent
             raise
 
-    def _change(self, action: str, path: str, call: Callable[[], object]) -> None:
-        try:
-            self._retry(action, path, call)
-        except FileNotFoundError as error:
-            raise StorageError(
-                f"cannot {action} {self.url(path)}: does the bucket exist? ({error})"
-            ) from error
-
-    def _retry(self, action: str, path: str, call: Callable[[], T]) -> T:
+    def _retry(self, action: str, path: str, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        """`fn(url, *args, **kw)`, again and again until the store answers or time is up."""
+        url = self.url(path)
         deadline, pause = time.monotonic() + self._patience_s, 0.5
         while True:
             try:
-                return call()
-            except (FileNotFoundError, FileExistsError):
-                raise
+                return fn(url, *args, **kw)
+            except (FileNotFoundError, FileExistsError) as error:
+                if isinstance(error, FileExistsError) or action not in ("upload", "create"):
+                    raise
+                problem = f"cannot {action} {url}: does the bucket exist? ({error})"
+                raise StorageError(problem) from error
             except Exception as error:  # each store's client has errors of its own
-                problem = f"cannot {action} {self.url(path)}: {type(error).__name__}: {error}"
+                problem = f"cannot {action} {url}: {type(error).__name__}: {error}"
                 if _is_refusal(error) or time.monotonic() + pause > deadline:
                     raise StorageError(problem) from error
                 warn(f"{problem}. Trying again in {pause:g} s.")

@@ -1,12 +1,11 @@
 """Lay host slices out as a safetensors file, without the copy that the library would make."""
 
 import json
-import struct
 from collections.abc import Mapping
 
 import torch
 
-from tpuloop.checkpoint.manifest import File, Slice, checksum
+from tpuloop.checkpoint.manifest import File, Slice, StoredTensor, checksum
 from tpuloop.checkpoint.slices import HostSlice, raw
 
 _DTYPE_NAMES = {
@@ -46,14 +45,14 @@ class Container:
             end += data.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        self._head = struct.pack("<Q", len(text)) + text
+        self._head = len(text).to_bytes(8, "little") + text
 
     def chunks(self) -> list[bytes | memoryview]:
         return [self._head, *(raw(part.data) for _, part in self._parts)]
 
-    def index(self) -> tuple[File, list[tuple[str, Slice]]]:
-        """The manifest's record of this file and of each slice in it, with their checksums."""
-        offset, slices = len(self._head), []
+    def index(self, tensors: Mapping[str, StoredTensor]) -> File:
+        """Add each slice's place and checksum to `tensors`. Returns the record of this file."""
+        offset = len(self._head)
         for key, (start, data) in self._parts:
             place = Slice(
                 start=list(start),
@@ -62,6 +61,6 @@ class Container:
                 offset=offset,
                 checksum=checksum(raw(data)),
             )
-            slices.append((key, place))
+            tensors[key].slices.append(place)
             offset += data.nbytes
-        return File(size=offset, head=len(self._head), checksum=checksum(self._head)), slices
+        return File(size=offset, head=len(self._head), checksum=checksum(self._head))

@@ -25,12 +25,7 @@ DTYPES: dict[str, torch.dtype] = {
     for value in vars(torch).values()
     if isinstance(value, torch.dtype) and not re.match(r"torch\.(q|bits)", str(value))
 }
-_SEQUENCES: dict[str, Any] = {
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-    "size": torch.Size,
-}
+_SEQUENCES = {kind.__name__.lower(): kind for kind in (tuple, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (dict, list, set, int, float, str)}
@@ -77,11 +72,6 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], depth: in
     if kind is np.ndarray and _NUMPY_DTYPE.fullmatch(value.dtype.str):
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return {"ndarray": [value.dtype.str, list(value.shape), store(path, data)]}
-    return _encode_leaf(value, path)
-
-
-def _encode_leaf(value: Any, path: str) -> Any:
-    kind = type(value)
     if isinstance(value, np.generic) and _NUMPY_DTYPE.fullmatch(value.dtype.str):
         return {"numpy": [value.dtype.str, value.tobytes()[: value.dtype.itemsize].hex()]}
     if kind is bytes:

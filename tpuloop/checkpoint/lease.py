@@ -1,4 +1,4 @@
-"""A launch's right to change a run folder, and the setting aside and pruning that it allows."""
+"""One launch at a time may change a run folder: commit, set checkpoints aside, and prune them."""
 
 import contextlib
 import errno
@@ -76,13 +76,17 @@ class Lease:
         self.lock(create=True)
         survey = self.folder.survey()
         names = survey.committed + survey.set_aside + survey.partial
-        number = max([0, *launch_numbers(self.folder), *(name.launch for name in names)])
+        number = max([self._latest(), *(name.launch for name in names)])
         token = uuid.uuid4().hex.encode()
         while True:
             number += 1
             with contextlib.suppress(FileExistsError):
                 self._storage.create(f"{LAUNCHES}/{number:04}", token)
                 return number, token
+
+    def _latest(self) -> int:
+        numbers = [int(name) for name in self._storage.list(LAUNCHES) if name.isdecimal()]
+        return max(numbers, default=0)
 
     def is_visible(self) -> bool:
         """Whether this host sees the launch's file: it does not, if hosts do not share run_dir."""
@@ -92,7 +96,7 @@ class Lease:
             return False
 
     def check_is_latest(self) -> None:
-        if max(launch_numbers(self.folder), default=0) > self.number or not self.is_visible():
+        if self._latest() > self.number or not self.is_visible():
             raise CheckpointError(
                 f"a later launch has taken over {self.folder.url}, or the folder was removed, "
                 "so this one stops without saving"
@@ -123,19 +127,10 @@ class Lease:
     def delete(self, name: Name, files: Iterable[str]) -> None:
         """Delete `files` and tpuloop's own. The manifest goes first, as it makes a checkpoint."""
         ours = [file for file in self._storage.list(name.folder) if _OUR_FILES.fullmatch(file)]
-        paths = [f"{name.folder}/{file}" for file in dict.fromkeys([MANIFEST, *files, *ours])]
-        folders = set()
-        for path in paths:
-            self._storage.remove(path)
-            while path != name.folder:
-                path = path.rpartition("/")[0]
-                folders.add(path)
-        for folder in sorted(folders, reverse=True):
-            self._storage.remove_folder(folder)
-
-
-def launch_numbers(folder: RunFolder) -> list[int]:
-    return sorted(int(name) for name in folder.storage.list(LAUNCHES) if name.isdecimal())
+        for file in dict.fromkeys([MANIFEST, *files, *ours]):
+            self._storage.remove(f"{name.folder}/{file}")
+            if isinstance(self._storage, Disk):  # a bucket has no folders
+                self._storage.remove_empty_folders(f"{name.folder}/{file}", top=name.folder)
 
 
 def check_is_ours(folder: RunFolder) -> None:

@@ -32,7 +32,10 @@ def find(path: str | os.PathLike[str], step: int | str = "latest") -> Checkpoint
     if step == "latest":
         return _newest(folder, names)
     if step == "best":
-        step = _best_step(_newest(folder, names))
+        newest = _newest(folder, names)
+        if newest.manifest.progress.best is None:
+            raise CheckpointError(f"{newest.url} records no best step: set eval.best when training")
+        step = newest.manifest.progress.best.step
 
     if names == [ITSELF]:
         checkpoint = _newest(folder, names)
@@ -54,13 +57,6 @@ def _newest(folder: RunFolder, names: list[Name]) -> Checkpoint:
     for name, why in candidates.damaged.items():
         warn(f"{folder.url_of(name)} is damaged ({why}); using {checkpoint.url}")
     return checkpoint
-
-
-def _best_step(checkpoint: Checkpoint) -> int:
-    best = checkpoint.manifest.progress.best
-    if best is None:
-        raise CheckpointError(f"{checkpoint.url} records no best step: set eval.best when training")
-    return best.step
 
 
 class _Loaded(Mapping[str, Any]):

@@ -110,8 +110,10 @@ class Manifest(Header):
     files: dict[FileName, File]
 
     def pieces(self) -> list[Piece]:
-        heads = [Piece(name, 0, file.head, file.checksum) for name, file in self.files.items()]
-        return heads + [each.piece(part) for each in self.tensors.values() for part in each.slices]
+        pieces = [Piece(name, 0, file.head, file.checksum) for name, file in self.files.items()]
+        for tensor in self.tensors.values():
+            pieces += map(tensor.piece, tensor.slices)
+        return pieces
 
     def to_bytes(self) -> bytes:
         body = {"format": FORMAT, **self.model_dump()}

@@ -3,22 +3,19 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from tpuloop.checkpoint import manifest as manifests
 from tpuloop.checkpoint.encoding import DTYPES, decode
-from tpuloop.checkpoint.manifest import MANIFEST, METRICS, Damaged, Piece
+from tpuloop.checkpoint.manifest import MANIFEST, MAX_BYTES, METRICS, Damaged, File, Piece, parse
 from tpuloop.checkpoint.slices import Box, raw
 from tpuloop.checkpoint.storage import Storage
-
-T = TypeVar("T")
 
 _THREADS = 4
 _WINDOW = 8 * 2**20  # a piece that nobody keeps is checked through this much memory
@@ -39,18 +36,19 @@ class Checkpoint:
         self.verified: set[Piece] = set()
         self.on_progress: Callable[[], None] = lambda: None
         try:
-            data = storage.read(self._path(MANIFEST), manifests.MAX_BYTES)
+            data = storage.read(self._path(MANIFEST), MAX_BYTES)
         except FileNotFoundError:
             raise Damaged(f"{MANIFEST} is missing") from None
         except ValueError as error:
             raise Damaged(f"{MANIFEST} is not valid: {error}") from None
-        self.manifest = manifests.parse(data, self.url)
-        check_sizes(storage, folder, {name: f.size for name, f in self.manifest.files.items()})
+        self.manifest = parse(data, self.url)
+        check_sizes(storage, folder, self.manifest.files)
 
     def read(self, wanted: Mapping[str, Sequence[Box]]) -> dict[str, list[Tensor]]:
         """These boxes of these tensors, from only the slices that overlap them."""
-        boxes = _in_threads(lambda key: self._read_boxes(key, wanted[key]), wanted)
-        return dict(zip(wanted, boxes, strict=True))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            tensors = pool.map(self._read_boxes, wanted.keys(), wanted.values())
+            return dict(zip(wanted, tensors, strict=True))
 
     def value(self, tree: Any) -> Any:
         """An entry's tree, with whole tensors on the CPU."""
@@ -93,12 +91,10 @@ class Checkpoint:
 
     def verify(self, pieces: Iterable[Piece] | None = None) -> None:
         """Check these pieces, or all of them, skipping any that were read already."""
-
-        def check(piece: Piece) -> None:
-            self._read_piece(piece, memoryview(bytearray(min(piece.size, _WINDOW))))
-
         pieces = self.manifest.pieces() if pieces is None else pieces
-        _in_threads(check, [piece for piece in pieces if piece not in self.verified])
+        unread = [piece for piece in pieces if piece not in self.verified]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(self._read_piece, unread))
 
     def _read_boxes(self, key: str, boxes: Sequence[Box]) -> list[Tensor]:
         stored = self.manifest.tensors[key]
@@ -123,8 +119,10 @@ class Checkpoint:
                 target.copy_(data[common.within(held)])
         return results
 
-    def _read_piece(self, piece: Piece, buffer: memoryview) -> None:
-        """Pass a piece through `buffer`, which holds all of it afterwards if it is large enough."""
+    def _read_piece(self, piece: Piece, buffer: memoryview | None = None) -> None:
+        """Verify a piece, reading it into `buffer` if there is one."""
+        if buffer is None:
+            buffer = memoryview(bytearray(min(piece.size, _WINDOW)))
         digest, done = xxhash.xxh3_64(), 0
         while done < piece.size:
             window = buffer[: piece.size - done]
@@ -146,9 +144,9 @@ class Checkpoint:
         return f"{self.folder}/{name}".lstrip("/")
 
 
-def check_sizes(storage: Storage, folder: str, sizes: Mapping[str, int]) -> None:
+def check_sizes(storage: Storage, folder: str, files: Mapping[str, File]) -> None:
     by_folder = collections.defaultdict(list)
-    for name in sizes:
+    for name in files:
         by_folder[name.rpartition("/")[0]].append(name)
     for inner, names in by_folder.items():
         found = storage.list(f"{folder}/{inner}".strip("/"))
@@ -156,12 +154,5 @@ def check_sizes(storage: Storage, folder: str, sizes: Mapping[str, int]) -> None
             size = found.get(name.rpartition("/")[2])
             if size is None:
                 raise Damaged(f"{name} is missing")
-            if size != sizes[name]:
-                raise Damaged(f"{name} has {size:,} bytes, not {sizes[name]:,}")
-
-
-def _in_threads(work: Callable[[Any], T], items: Collection[Any]) -> list[T]:
-    if not items:
-        return []
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(work, items))
+            if size != files[name].size:
+                raise Damaged(f"{name} has {size:,} bytes, not {files[name].size:,}")

@@ -61,9 +61,8 @@ class HostCopier:
                 self._buffers.append(torch.empty(0))
             buffer = self._buffers[number]
             if buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
-                buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                self._buffers[number] = buffer
-            buffer.copy_(tensor.detach())
+                self._buffers[number] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self._buffers[number].copy_(tensor.detach())
         return list(self._buffers)
 
 

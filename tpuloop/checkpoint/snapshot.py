@@ -2,17 +2,23 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.checkpoint.encoding import encode
-from tpuloop.checkpoint.manifest import Entry, StoredTensor
+from tpuloop.checkpoint.manifest import Entry, File, StoredTensor
 from tpuloop.checkpoint.slices import HostSlice
+
+if TYPE_CHECKING:
+    from tpuloop.backends.layout import Layout
+
+_Live = dict[str, tuple[Tensor, bool]]  # each key's tensor, and whether it is per-rank state
 
 
 class Item(NamedTuple):
@@ -24,14 +30,6 @@ class Item(NamedTuple):
     about: Any = None
 
 
-class Layout(Protocol):
-    """What saving needs from a back end."""
-
-    def is_sharded(self, tensor: Tensor) -> bool: ...
-
-    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]: ...
-
-
 @dataclasses.dataclass
 class Snapshot:
     """This rank's part of a checkpoint."""
@@ -40,6 +38,7 @@ class Snapshot:
     tensors: dict[str, StoredTensor] = dataclasses.field(default_factory=dict)
     slices: dict[str, list[HostSlice]] = dataclasses.field(default_factory=dict)
     parameters: set[str] = dataclasses.field(default_factory=set)  # keys that must be finite
+    files: dict[str, File] = dataclasses.field(default_factory=dict)  # those written so far
 
 
 def state_of(obj: Any) -> Any:
@@ -53,57 +52,52 @@ def state_of(obj: Any) -> Any:
 def arguments_of(obj: Any) -> Any:
     """The settings of an optimizer, or of a scheduler that has not run yet. Else None."""
     if isinstance(obj, Optimizer):
-        skipped = ("params", "param_names")
-        groups = [{k: v for k, v in g.items() if k not in skipped} for g in obj.param_groups]
+        groups = []
+        for group in obj.param_groups:
+            groups.append({k: v for k, v in group.items() if k not in ("params", "param_names")})
         return copy.deepcopy(groups)
     return copy.deepcopy(state_of(obj)) if isinstance(obj, LRScheduler) else None
 
 
-def take(items: Mapping[str, Item], layout: Layout, rank: int) -> Snapshot:
+def take(items: Mapping[str, Item], layout: "Layout", rank: int) -> Snapshot:
     """Copy what this rank writes: its shards, its per-rank state, and on rank 0 all the rest."""
     snapshot, live = outline(items, rank)
-    for key, (tensor, _) in live.items():
+    written = {}
+    for key, (tensor, per_rank) in live.items():
         snapshot.tensors[key].sharded = layout.is_sharded(tensor)
-    keys = [key for key, (_, own) in live.items() if own or snapshot.tensors[key].sharded]
-    copies = layout.snapshot([live[key][0] for key in keys])
-    snapshot.slices = dict(zip(keys, copies, strict=True))
+        if rank == 0 or per_rank or snapshot.tensors[key].sharded:
+            written[key] = tensor
+    snapshot.slices = dict(zip(written, layout.snapshot(list(written.values())), strict=True))
     return snapshot
 
 
-def outline(
-    items: Mapping[str, Item], rank: int
-) -> tuple[Snapshot, dict[str, tuple[Tensor, bool]]]:
-    """Encode the state, or refuse it, without reading a tensor.
-
-    Also returns each key's tensor, and whether this rank writes it when it is not sharded.
-    """
+def outline(items: Mapping[str, Item], rank: int) -> tuple[Snapshot, _Live]:
+    """Encode the state, or refuse it, without reading a tensor."""
     snapshot = Snapshot()
-    live: dict[str, tuple[Tensor, bool]] = {}
+    live: _Live = {}
     keys: dict[tuple[int, bool], str] = {}  # a tied tensor is stored once, under its first name
 
-    def add(name: str, item: Item) -> Entry:
-        def store(path: str, tensor: Tensor) -> str:
-            if (id(tensor), item.per_rank) not in keys:
-                key = path.encode("utf-8", "backslashreplace").decode()
-                while key in live:
-                    key += "'"
-                keys[id(tensor), item.per_rank] = key
-                live[key] = tensor, item.per_rank or rank == 0
-                snapshot.tensors[key] = StoredTensor(
-                    dtype=str(tensor.dtype).removeprefix("torch."),
-                    shape=list(tensor.shape),
-                    host=item.on_host(tensor),
-                    slices=[],
-                )
-                if isinstance(tensor, nn.Parameter):
-                    snapshot.parameters.add(key)
-            return keys[id(tensor), item.per_rank]
+    def store(item: Item, path: str, tensor: Tensor) -> str:
+        identity = id(tensor), item.per_rank
+        if identity not in keys:
+            key = path.encode("utf-8", "backslashreplace").decode()
+            while key in live:
+                key += "'"
+            keys[identity] = key
+            live[key] = tensor, item.per_rank
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            snapshot.tensors[key] = StoredTensor(
+                dtype=dtype, shape=list(tensor.shape), host=item.on_host(tensor), slices=[]
+            )
+            if isinstance(tensor, nn.Parameter):
+                snapshot.parameters.add(key)
+        return keys[identity]
 
+    for name, item in items.items():
         root = f"{name}@{rank}" if item.per_rank else name
-        tree, about = encode(item.state, root, store), encode(item.about, f"{root}#about", store)
-        return Entry(trees=[tree], per_rank=item.per_rank, about=about)
-
-    snapshot.entries = {name: add(name, item) for name, item in items.items()}
+        tree = encode(item.state, root, functools.partial(store, item))
+        about = encode(item.about, f"{root}#about", functools.partial(store, item))
+        snapshot.entries[name] = Entry(trees=[tree], per_rank=item.per_rank, about=about)
     return snapshot, live
 
 

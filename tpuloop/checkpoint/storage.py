@@ -4,14 +4,13 @@ Only FileNotFoundError means absent. Any other failure is a StorageError, which 
 damage or for an empty run.
 """
 
-import abc
 import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from tpuloop.errors import CheckpointError
 
@@ -24,41 +23,32 @@ class StorageError(CheckpointError):
     """The disk or the bucket failed."""
 
 
-class Storage(abc.ABC):
+class Storage(Protocol):
     """A folder. Paths are relative to it, with forward slashes."""
 
     root: str
-    local = False
+    local: bool = False
 
     def url(self, path: str = "") -> str:
         return f"{self.root}/{path}".rstrip("/")
 
-    @abc.abstractmethod
     def list(self, folder: str) -> dict[str, int | None]:
         """Each file's size, and None for each folder. Empty if `folder` does not exist."""
 
-    @abc.abstractmethod
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         """Fill `buffer`, or as much of it as the file holds. Returns the bytes read."""
 
-    @abc.abstractmethod
     def write(self, path: str, chunks: Sequence[Bytes]) -> None:
         """Write a file, durably. A kill may leave part of it."""
 
-    @abc.abstractmethod
     def replace(self, path: str, data: bytes) -> None:
         """Write a file, durably. A kill leaves the old contents or the new."""
 
-    @abc.abstractmethod
     def create(self, path: str, data: bytes) -> None:
         """Write a new file, or raise FileExistsError."""
 
-    @abc.abstractmethod
     def remove(self, path: str) -> None:
         """Delete a file, if it is there."""
-
-    def remove_folder(self, folder: str) -> None:  # noqa: B027 (a bucket has no folders)
-        """Delete a folder, if it is empty."""
 
     def read(self, path: str, limit: int) -> bytes:
         """A whole file, or ValueError if it has more than `limit` bytes."""
@@ -81,7 +71,7 @@ class Disk(Storage):
 
     def list(self, folder: str) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
-        with contextlib.suppress(FileNotFoundError), self._failing("list", folder):
+        with contextlib.suppress(FileNotFoundError), self._failing("list", folder, errno.ENOENT):
             for entry in os.scandir(self.path / folder):
                 with contextlib.suppress(FileNotFoundError):  # pruned while we look
                     if entry.is_file() or entry.is_dir():
@@ -89,35 +79,38 @@ class Disk(Storage):
         return found
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        with self._failing("read", path), open(self.path / path, "rb") as file:
+        with self._failing("read", path, errno.ENOENT), open(self.path / path, "rb") as file:
             file.seek(offset)
             return file.readinto(buffer)
 
     def write(self, path: str, chunks: Sequence[Bytes]) -> None:
-        with self._failing("write", path, absent_ok=False):
+        with self._failing("write", path):
             _sync_folder(self._write(path, chunks, "wb").parent)
 
     def replace(self, path: str, data: bytes) -> None:
-        with self._failing("write", path, absent_ok=False):
+        with self._failing("write", path):
             temporary = self._write(path + TEMPORARY, [data], "wb")
             temporary.replace(self.path / path)
             _sync_folder(temporary.parent)
 
     def create(self, path: str, data: bytes) -> None:
-        with self._failing("create", path, absent_ok=False):
+        with self._failing("create", path, errno.EEXIST):
             _sync_folder(self._write(path, [data], "xb").parent)
 
     def append(self, path: str, data: bytes) -> None:
-        with self._failing("write", path, absent_ok=False), open(self.path / path, "ab") as file:
+        with self._failing("write", path), open(self.path / path, "ab") as file:
             file.write(data)
 
     def remove(self, path: str) -> None:
         with self._failing("delete", path):
             (self.path / path).unlink(missing_ok=True)
 
-    def remove_folder(self, folder: str) -> None:
-        with contextlib.suppress(OSError):  # not empty: what is left is the user's
-            (self.path / folder).rmdir()
+    def remove_empty_folders(self, path: str, top: str) -> None:
+        """Delete the folders that led to `path`, up to and including `top`, if they are empty."""
+        while path != top:
+            path = path.rpartition("/")[0]
+            with contextlib.suppress(OSError):  # not empty: what is left may be the user's
+                (self.path / path).rmdir()
 
     def _write(self, path: str, chunks: Sequence[Bytes], mode: str) -> Path:
         target = self.path / path
@@ -129,19 +122,17 @@ class Disk(Storage):
         return target
 
     @contextlib.contextmanager
-    def _failing(self, action: str, path: str, absent_ok: bool = True) -> Iterator[None]:
+    def _failing(self, action: str, path: str, *expected: int) -> Iterator[None]:
+        """Turn an OSError into a StorageError, unless the caller expects its errno."""
         try:
             yield
         except OSError as error:
-            if error.errno == errno.ENOENT and absent_ok:
-                raise
-            if error.errno == errno.EEXIST and action == "create":
+            if error.errno in expected:
                 raise
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             advice = ". Free some space, and run the same command again" if full else ""
-            raise StorageError(
-                f"cannot {action} {self.url(path)}: {error.strerror}{advice}"
-            ) from error
+            message = f"cannot {action} {self.url(path)}: {error.strerror}{advice}"
+            raise StorageError(message) from error
 
 
 def open_storage(location: str | os.PathLike[str], patience_s: float = 300) -> Storage:

@@ -1,4 +1,4 @@
-"""Write a checkpoint in the background: every rank's payload first, and then one manifest."""
+"""Write a checkpoint in the background: every rank's tensors first, and then one manifest."""
 
 import contextlib
 import datetime
@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from tpuloop.checkpoint import manifest as manifests
 from tpuloop.checkpoint.container import Container
 from tpuloop.checkpoint.lease import Lease
-from tpuloop.checkpoint.manifest import MANIFEST, File, Header, Manifest, checksum
+from tpuloop.checkpoint.manifest import MANIFEST, File, Header, Manifest, check, checksum
 from tpuloop.checkpoint.read import check_sizes
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import Name
@@ -31,13 +30,6 @@ class Save(NamedTuple):
     on_commit: Callable[[], None] = lambda: None
 
 
-class _Payload(NamedTuple):
-    """What one rank wrote."""
-
-    snapshot: Snapshot  # without its data
-    files: dict[str, File]
-
-
 class Writer:
     """Keeps one save in flight. It needs a `group` of its own, as it talks while training does."""
 
@@ -53,11 +45,9 @@ class Writer:
         step = save.header.step
         repeat = self.last.repeat + 1 if self.last and self.last.step == step else 0
         self.last = Name(step, self._lease.number, repeat)
+        # A daemon, so that a second Ctrl-C does not wait for it.
         self._thread = threading.Thread(
-            target=self._run,
-            args=(self.last, save),
-            name="tpuloop-writer",
-            daemon=True,  # a second Ctrl-C does not wait for it
+            target=self._run, args=(self.last, save), name="tpuloop-writer", daemon=True
         )
         self._thread.start()
 
@@ -81,9 +71,9 @@ class Writer:
 
     def _write(self, name: Name, save: Save) -> None:
         try:
-            own = self._group.all_or_none(lambda: self._write_payload(name, save))
-            payloads = self._group.all_gather(own)
-            self._group.all_or_none(lambda: self._commit(name, payloads, save.header))
+            self._group.all_or_none(lambda: self._write_files(name, save))
+            snapshots = self._group.all_gather(save.snapshot)
+            self._group.all_or_none(lambda: self._commit(name, snapshots, save.header))
         except Error as error:
             # Give a full disk its space back. What stays is swept after the next commit.
             if self._group.rank == 0 and self._storage.local:
@@ -94,33 +84,28 @@ class Writer:
                 "Earlier checkpoints are untouched."
             ) from error
 
-    def _write_payload(self, name: Name, save: Save) -> _Payload:
+    def _write_files(self, name: Name, save: Save) -> None:
+        """Write this rank's files. Its snapshot then holds their records in place of the data."""
         snapshot = save.snapshot
         container = Container(f"rank-{self._group.rank:05}.safetensors", snapshot.slices)
-        files = {}
-        with ThreadPoolExecutor(1) as pool:  # checks use the CPU while the disk is busy
-            finite, index = pool.submit(_check_finite, snapshot), pool.submit(container.index)
-            if any(snapshot.slices.values()):
+        if any(snapshot.slices.values()):
+            with ThreadPoolExecutor(1) as pool:  # checks use the CPU while the disk is busy
+                finite = pool.submit(_check_finite, snapshot)
+                record = pool.submit(container.index, snapshot.tensors)
                 self._storage.write(f"{name.folder}/{container.name}", container.chunks())
-        finite.result()
-        record, slices = index.result()
-        if slices:
-            files[container.name] = record
-        for key, place in slices:
-            snapshot.tensors[key].slices.append(place)
+            finite.result()
+            snapshot.files[container.name] = record.result()
         snapshot.slices = {}
 
         if self._group.rank == 0:
             for file, data in save.files.items():
                 self._storage.write(f"{name.folder}/{file}", [data])
-                files[file] = File(size=len(data), head=len(data), checksum=checksum(data))
-        return _Payload(snapshot, files)
+                snapshot.files[file] = File(size=len(data), head=len(data), checksum=checksum(data))
 
-    def _commit(self, name: Name, payloads: list[_Payload], header: Header) -> None:
+    def _commit(self, name: Name, snapshots: list[Snapshot], header: Header) -> None:
         if self._group.rank == 0:
-            manifest = _merge(payloads, header)
-            sizes = {file: record.size for file, record in manifest.files.items()}
-            check_sizes(self._storage, name.folder, sizes)
+            manifest = _merge(snapshots, header)
+            check_sizes(self._storage, name.folder, manifest.files)
             self._lease.check_is_latest()
             self._storage.replace(f"{name.folder}/{MANIFEST}", manifest.to_bytes())
 
@@ -132,8 +117,8 @@ class Writer:
             save.on_commit()
 
 
-def _merge(payloads: list[_Payload], header: Header) -> Manifest:
-    first, *others = (payload.snapshot for payload in payloads)
+def _merge(snapshots: list[Snapshot], header: Header) -> Manifest:
+    first, *others = snapshots
     for rank, snapshot in enumerate(others, 1):
         if snapshot.entries.keys() != first.entries.keys():
             raise CheckpointError(f"rank {rank} tracks other names than rank 0")
@@ -145,15 +130,16 @@ def _merge(payloads: list[_Payload], header: Header) -> Manifest:
                 first.tensors[key].slices += tensor.slices
             elif tensor.slices:
                 first.tensors[key] = tensor
+        first.files.update(snapshot.files)
     manifest = Manifest(
         **dict(header),
         time=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         entries=first.entries,
         tensors=first.tensors,
-        files={name: file for payload in payloads for name, file in payload.files.items()},
+        files=first.files,
     )
     try:
-        manifests.check(manifest)  # never commit what could not be read back
+        check(manifest)  # never commit what could not be read back
     except ValueError as error:
         raise CheckpointError(str(error)) from error
     return manifest

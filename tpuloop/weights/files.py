@@ -39,7 +39,10 @@ def _read_folder(storage: Storage) -> dict[str, Tensor]:
             shards = set(json.loads(storage.read(index, 2**26))["weight_map"].values())
             if not shards <= found.keys():
                 raise ConfigError(f"init_from: {storage.url(index)} names files that are not there")
-            return {k: v for shard in sorted(shards) for k, v in _read_file(storage, shard).items()}
+            tensors = {}
+            for shard in sorted(shards):
+                tensors.update(_read_file(storage, shard))
+            return tensors
     steps = [int(match[1]) for name in found if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
     if steps:  # a Trainer's output folder
         return _read_folder(open_storage(storage.url(f"checkpoint-{max(steps)}")))
@@ -52,10 +55,7 @@ def _read_folder(storage: Storage) -> dict[str, Tensor]:
 def _read_file(storage: Storage, name: str) -> dict[str, Tensor]:
     with _open(storage, name) as file:
         try:
-            is_safetensors = file.read(9)[8:] == b"{"
-            file.seek(0)
-            state = _load_safetensors(file) if is_safetensors else _load_pickle(file)
-            tensors = dict(flatten(state))
+            tensors = dict(flatten(_load(file)))
         except Exception as error:  # whatever a damaged file makes the readers raise
             why = str(error).partition("\n")[0][:200]
             raise ConfigError(f"init_from: cannot read {storage.url(name)}: {why}") from None
@@ -81,19 +81,18 @@ def flatten(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from flatten(value, f"{prefix}{key}.")
 
 
-def _load_safetensors(file: IO[bytes]) -> dict[str, Tensor]:
-    if isinstance(file, io.BytesIO):
-        return safetensors.torch.load(file.getvalue())
-    return safetensors.torch.load_file(file.name)
-
-
-def _load_pickle(file: IO[bytes]) -> Any:
-    is_zip = file.read(2) == b"PK"
-    if is_zip and any(n.endswith("/constants.pkl") for n in zipfile.ZipFile(file).namelist()):
+def _load(file: IO[bytes]) -> Any:
+    head = file.read(9)
+    file.seek(0)
+    if head[8:] == b"{":  # safetensors: an 8-byte length, and then JSON
+        if isinstance(file, io.BytesIO):
+            return safetensors.torch.load(file.getvalue())
+        return safetensors.torch.load_file(file.name)
+    if not head.startswith(b"PK"):  # torch's format before it was a zip file
+        return torch.load(file, map_location="cpu", weights_only=True)
+    if any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):
         raise ValueError("it is a TorchScript program, not a state dict")
     file.seek(0)
-    if not is_zip:
-        return torch.load(file, map_location="cpu", weights_only=True)
     # Even with blanks allowed for every class, weights_only=True refuses a whole file for one
     # defaultdict, deque or subclass of dict, or for pickle protocol 4. Ours skips over those.
     module: Any = types.SimpleNamespace(__name__="tensors_only", Unpickler=_TensorsOnly)
@@ -108,13 +107,11 @@ class _Blank:
     def __call__(self, *_: Any) -> "_Blank":
         return self
 
-    def __setstate__(self, _: Any) -> None: ...
-
     def __setitem__(self, *_: Any) -> None: ...
 
     def append(self, _: Any) -> None: ...
 
-    def add(self, _: Any) -> None: ...
+    add = __setstate__ = append
 
 
 class _TensorsOnly(pickle.Unpickler):
