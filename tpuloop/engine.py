@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,9 +27,9 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, Error
 from tpuloop.process import warn
 from tpuloop.report.console import Console
+from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
-from tpuloop.report.trackers import Trackers
-from tpuloop.schedule import step_on_metric, step_scheduler
+from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
 from tpuloop.training import build, default_loss, launch, policy
 from tpuloop.training.checkpointer import Checkpointer
@@ -71,7 +72,7 @@ class Engine:
                     if _overrides(self, "after_step"):
                         backend.seed(Purpose.AFTER_STEP, state.step)
                         self.after_step()
-                        self.__sync_after_user_code()
+                        backend.sync(state.tensors)
                     elif update.needs_sync:
                         backend.sync()  # XLA runs the step here
 
@@ -85,7 +86,7 @@ class Engine:
                     self.__watchdog.phase(Phase.CALLER, bounded=False)
                     backend.seed(Purpose.BETWEEN_STEPS, state.step)
                     yield state
-                    self.__sync_after_user_code()
+                    backend.sync(state.tensors)
                     going &= self.__between_steps()  # for what the caller has requested
 
             if going:  # a stream's last epoch is over
@@ -117,22 +118,24 @@ class Engine:
         state, periodic = self.state, self.state.progress.eval_pending
         assert self.__evaluator is not None
         with self.__reporter.evaluating():
-            metrics = self.__evaluator.run(
-                state.modules(), self.summarize, self.__control.interrupted
-            )
+            metrics = self.__evaluator.run(state, self.summarize, self.__control.interrupted)
         if metrics is None:  # a signal cut it short, so the next launch owes it
             return
         state.metrics = metrics
         state.progress = policy.after_eval(self.config.eval, state.progress, state.step, metrics)
-        if periodic and self.config.eval.best:
-            step_on_metric(state.scheduler, metrics[self.config.eval.best])
+        if periodic and watches_metric(state.scheduler):
+            state.scheduler.step(metrics[str(self.config.eval.best)])
         self.__reporter.eval(metrics)
 
     # Running
 
     def __new__(cls, config: Any = None, *overrides: Any, **_: Any) -> Engine:
         if cls is Engine and config is not None:  # the config may name a subclass
-            cls = _named_engine(load_job(config, *overrides))
+            name = load_job(config, *overrides).engine
+            named = targets.locate(name, "engine") if name else Engine
+            if not (isinstance(named, type) and issubclass(named, Engine)):
+                raise ConfigError(f"engine: {name} is not a subclass of tpuloop.Engine")
+            cls = named
         return super().__new__(cls)
 
     def __init__(self, config: ConfigSource, *overrides: str) -> None:
@@ -166,14 +169,9 @@ class Engine:
 
         Before `fit`, it uses the run's last checkpoint. Every rank must call it.
         """
-        if self.__feed is None:
-            self.__load()
-        assert self.__feed is not None
-        feed = build.open_feed("dataset", dataset, self.__feed.options)
+        feed = build.open_feed("dataset", dataset, (self.__feed or self.__load()).options)
         self.__console.announce_compile("the eval")
-        values = self.__new_evaluator(feed, fn or self.__score).collect(self.state.modules())
-        assert values is not None
-        return values
+        return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
 
     # Hooks that build. Each defaults to the config.
 
@@ -244,7 +242,7 @@ class Engine:
 
     def sync(self) -> None:
         """Have XLA run what it has traced, so that reading a value does not compute it twice."""
-        self.__sync_after_user_code()
+        self.__backend.sync(self.state.tensors)
 
     def log(self, **values: Any) -> None:
         """Add scalars to this step's row of metrics.jsonl, if it has one. Nothing is read yet."""
@@ -273,7 +271,6 @@ class Engine:
 
     @property
     def total_steps(self) -> int:
-        self.__check_data_is_built("total_steps")
         if self.state.known_steps is None:
             raise ConfigError("total_steps is not known for a stream: set train.steps")
         return self.state.known_steps
@@ -282,7 +279,6 @@ class Engine:
     def steps_per_epoch(self) -> int:
         """Rounded up: batches run across the ends of epochs."""
         if self.state.dataset_length is None:
-            self.__check_data_is_built("steps_per_epoch")
             raise ConfigError("steps_per_epoch is not known for a stream")
         return math.ceil(self.state.dataset_length / self.config.data.batch_size)
 
@@ -305,37 +301,42 @@ class Engine:
     def __launch(self, hand_over: bool) -> Generator[State]:
         """Nothing in run_dir changes until all is built, checked and restored."""
         config = self.config
-        with self.__connect(config), self.__checkpointer as checkpointer:
-            state, backend = self.state, self.__backend
+        with self.__connect(config), contextlib.closing(self.__checkpointer.lease) as lease:
+            state, backend, checkpointer = self.state, self.__backend, self.__checkpointer
             control, console = self.__control, self.__console
+            checkpointer.check_folder()
             feed = self.__build(config)
             checkpointer.check_can_save(state)
             checkpointer.restore(state)
             build.check_schedule_length(state, console)
             leads = backend.group.rank == 0
             state.extras = build.collect_extras(self.save_extras) if leads else {}
-            trackers = Trackers(config.log) if leads else None
+            trackers = build_trackers(config.log) if leads else []
 
             about_resume = checkpointer.claim(state)
             state.progress.eval_pending &= self.__evaluator is not None
-            reporter = Reporter(state, backend, feed.options, console, checkpointer.lease, trackers)
-            self.__reporter = reporter
-            reporter.opening(about_resume)
+            self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
+            self.__reporter.opening(about_resume)
+            update: Update = self.__stepper
+            if config.train.compile:
+                update = backend.device.compile(self.__stepper, state, console.say, console.warn)
             with control:
-                with contextlib.closing(reporter), checkpointer.finishing_saves():
-                    yield from self.__loop(feed, self.__choose_update(), hand_over)
+                with contextlib.closing(self.__reporter), checkpointer.finishing_saves():
+                    yield from self.__loop(feed, update, hand_over)
                 control.interrupted()  # a signal may have come during the last save
-                reporter.closing(control.signal, checkpointer.latest)
+                self.__reporter.closing(control.signal, checkpointer.latest)
         control.exit_if_signalled()
 
-    def __load(self) -> None:
+    def __load(self) -> Feed:
         """Take the state of the run's last checkpoint, to look at. run_dir does not change."""
         config = self.config
         if launch.needs_processes(config):  # the devices belong to the ranks
-            config = launch.on_the_cpu(config)
+            train = config.train.model_copy(update={"precision": "fp32"})
+            config = config.model_copy(update={"device": "cpu", "train": train})
         with self.__connect(config):
-            self.__build(config)
+            feed = self.__build(config)
             self.__checkpointer.restore(self.state, training=False)
+        return feed
 
     @contextlib.contextmanager
     def __connect(self, config: Config) -> Iterator[None]:
@@ -345,9 +346,8 @@ class Engine:
             backend = launch.connect(config, watchdog)
             self.__watchdog, self.__backend = watchdog, backend
             self.__console = Console(backend.group.rank == 0, backend.device.traits.traces)
-            self.__control = Control(
-                backend.group, watchdog, config.checkpoint.every_minutes, config.train.max_minutes
-            )
+            minutes = config.checkpoint.every_minutes, config.train.max_minutes
+            self.__control = Control(backend.group, watchdog, *minutes, time.monotonic)
             self.__checkpointer = Checkpointer(config, backend, watchdog, self.__console)
             yield
 
@@ -357,7 +357,13 @@ class Engine:
         saved = self.__checkpointer.newest()
         builder = build.Builder(config, state, backend, self.__console, saved)
         watchdog.phase(Phase.BUILDING, bounded=False)
-        self.__stepper = Stepper(config.train, state, backend, watchdog, self.__update_hooks())
+        hooks = UpdateHooks(
+            update=lambda batches: self.update(batches),
+            is_default=not _overrides(self, "update"),
+            micro_batch=lambda batch: self.backward(self.loss(batch)),
+            optimizer_step=lambda: self.optimizer_step(state.optimizer),
+        )
+        self.__stepper = Stepper(config.train, state, backend, watchdog, hooks)
         with state.building():
             feed, eval_feed = builder.feeds(self.build_dataset, watchdog)
             self.__feed = feed
@@ -368,23 +374,9 @@ class Engine:
                 state.track("scaler", self.__stepper.scaler)
             backend.seed(Purpose.SETUP)
             self.setup()
-        self.__sync_after_user_code()
+        backend.sync(state.tensors)
         builder.finish()
         return feed
-
-    def __update_hooks(self) -> UpdateHooks:
-        return UpdateHooks(
-            update=lambda batches: self.update(batches),
-            is_default=not _overrides(self, "update"),
-            micro_batch=lambda batch: self.backward(self.loss(batch)),
-            optimizer_step=lambda: self.optimizer_step(self.state.optimizer),
-        )
-
-    def __choose_update(self) -> Update:
-        if not self.config.train.compile:
-            return self.__stepper
-        console = self.__console
-        return self.__backend.device.compile(self.__stepper, self.state, console.say, console.warn)
 
     def __new_evaluator(self, feed: Feed, score: Callable[[Any], Any]) -> Evaluator:
         def score_batch(batch: EvalBatch) -> Any:
@@ -403,13 +395,6 @@ class Engine:
             return {"default_loss" if k == "loss" else k: v for k, v in values.items()}
         return values
 
-    def __sync_after_user_code(self) -> None:
-        self.__backend.sync_after_user_code(self.state.tensors)
-
-    def __check_data_is_built(self, name: str) -> None:
-        if self.__feed is None:
-            raise Error(f"{name} is known once the datasets are built: use it in a later hook")
-
     def __getstate__(self) -> dict[str, Any]:
         """What goes to the ranks of `parallel.processes`: the subclass's own attributes."""
         own = {name: value for name, value in vars(self).items() if "_Engine__" not in name}
@@ -418,10 +403,3 @@ class Engine:
 
 def _overrides(engine: Engine, hook: str) -> bool:
     return getattr(getattr(engine, hook), "__func__", None) is not getattr(Engine, hook)
-
-
-def _named_engine(config: Config) -> type[Engine]:
-    kind = targets.locate(config.engine, "engine") if config.engine else Engine
-    if not (isinstance(kind, type) and issubclass(kind, Engine)):
-        raise ConfigError(f"engine: {config.engine} is not a subclass of tpuloop.Engine")
-    return kind

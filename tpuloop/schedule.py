@@ -98,25 +98,14 @@ def ends_with_an_error(scheduler: Any) -> bool:
     return any(isinstance(part, OneCycleLR) for _, part in _parts(scheduler))
 
 
-def is_torch_scheduler(obj: Any) -> bool:
-    """Whether `obj` is a scheduler that restores its own arguments along with its state."""
-    return isinstance(obj, LRScheduler) and not isinstance(obj, WarmupDecay)
-
-
 def watches_metric(scheduler: Any) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau)
 
 
 def step_scheduler(scheduler: Any) -> None:
-    """After each optimizer step."""
+    """A scheduler that watches a metric is stepped by evals instead."""
     if scheduler is not None and not watches_metric(scheduler):
         scheduler.step()
-
-
-def step_on_metric(scheduler: Any, value: float) -> None:
-    """After each periodic eval."""
-    if watches_metric(scheduler):
-        scheduler.step(value)
 
 
 def _parts(scheduler: Any, start: int = 0) -> Iterator[tuple[int, Any]]:

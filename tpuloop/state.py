@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
 import pydantic
@@ -15,6 +15,7 @@ from tpuloop.errors import ConfigError
 from tpuloop.trees import pack
 
 T = TypeVar("T")
+Finish = Literal["length", "request", "patience"]
 
 ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
 _RESERVED = ("step", "model", "optimizer", "scheduler")
@@ -40,9 +41,6 @@ class Best(pydantic.BaseModel):
     mode: Literal["min", "max"]
     value: float
     step: int
-
-
-Finish = Literal["length", "request", "patience"]
 
 
 class Progress(pydantic.BaseModel):
@@ -138,10 +136,10 @@ class State:
         yield
         self._building = False
         self.optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
-        self.submodules = _unique(inner for module in self.modules() for inner in module.modules())
+        self.submodules = list(dict.fromkeys(m for top in self.modules() for m in top.modules()))
         owned = [p for module in self.shared_modules() for p in module.parameters()]
         trained = [p for optimizer in self.optimizers.values() for p in parameters_of(optimizer)]
-        self.parameters = _unique([*owned, *trained])
+        self.parameters = list(dict.fromkeys([*owned, *trained]))
 
     def entries(self) -> dict[str, Any]:
         """Everything with a state_dict, by its name in a checkpoint."""
@@ -151,7 +149,7 @@ class State:
     def modules(self) -> list[nn.Module]:
         """The model, and the other modules that were tracked or placed."""
         tracked = [obj for obj in self.entries().values() if isinstance(obj, nn.Module)]
-        return _unique([*tracked, *self.placed])
+        return list(dict.fromkeys([*tracked, *self.placed]))
 
     def shared_modules(self) -> list[nn.Module]:
         """The modules that are equal on all ranks."""
@@ -178,7 +176,3 @@ class State:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _unique(items: Iterable[T]) -> list[T]:
-    return list({id(item): item for item in items}.values())

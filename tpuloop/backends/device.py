@@ -56,11 +56,8 @@ class Device:
         if self.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def sync(self) -> None:
+    def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         """Run what has been traced. An eager device has run it all already."""
-
-    def sync_after_user_code(self, tensors: Callable[[], list[Tensor]]) -> None:
-        self.sync()
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Private host copies of small results."""

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from tpuloop.checkpoint.manifest import MANIFEST, SET_ASIDE, Damaged
 from tpuloop.checkpoint.read import Checkpoint
-from tpuloop.checkpoint.storage import Storage, open_storage
+from tpuloop.checkpoint.storage import Disk, Storage
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError
 
@@ -60,6 +60,19 @@ class Survey:
     set_aside: list[Name] = dataclasses.field(default_factory=list)
     partial: list[Name] = dataclasses.field(default_factory=list)  # never committed, or half pruned
     has_saved: bool = False
+
+
+def open_storage(location: str | os.PathLike[str], patience_s: float = 300) -> Storage:
+    """`patience_s` is how long a bucket that does not answer is retried."""
+    location = os.fspath(location).removeprefix("file://")
+    if "://" in location:
+        from tpuloop.checkpoint.bucket import Bucket
+
+        return Bucket(location, patience_s)
+    scheme, colon, _ = location.partition(":/")
+    if colon and scheme in ("gs", "gcs", "s3"):  # pathlib folds the two slashes into one
+        return open_storage(location.replace(":/", "://", 1), patience_s)
+    return Disk(location)
 
 
 class RunFolder:

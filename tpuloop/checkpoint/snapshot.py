@@ -4,8 +4,8 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,9 +14,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.manifest import Entry, File, StoredTensor
 from tpuloop.checkpoint.slices import HostSlice
-
-if TYPE_CHECKING:
-    from tpuloop.backends.layout import Layout
 
 _Live = dict[str, tuple[Tensor, bool]]  # each key's tensor, and whether it is per-rank state
 
@@ -41,6 +38,12 @@ class Snapshot:
     files: dict[str, File] = dataclasses.field(default_factory=dict)  # those written so far
 
 
+class Layout(Protocol):
+    def is_sharded(self, tensor: Tensor) -> bool: ...
+
+    def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]: ...
+
+
 def state_of(obj: Any) -> Any:
     if isinstance(obj, nn.Module) and _takes_keep_vars(obj.state_dict):
         return obj.state_dict(keep_vars=True)  # the tensors themselves, so that ties show
@@ -59,7 +62,7 @@ def arguments_of(obj: Any) -> Any:
     return copy.deepcopy(state_of(obj)) if isinstance(obj, LRScheduler) else None
 
 
-def take(items: Mapping[str, Item], layout: "Layout", rank: int) -> Snapshot:
+def take(items: Mapping[str, Item], layout: Layout, rank: int) -> Snapshot:
     """Copy what this rank writes: its shards, its per-rank state, and on rank 0 all the rest."""
     snapshot, live = outline(items, rank)
     written = {}

@@ -135,19 +135,6 @@ class Disk(Storage):
             raise StorageError(message) from error
 
 
-def open_storage(location: str | os.PathLike[str], patience_s: float = 300) -> Storage:
-    """`patience_s` is how long a bucket that does not answer is retried."""
-    location = os.fspath(location).removeprefix("file://")
-    if "://" in location:
-        from tpuloop.checkpoint.bucket import Bucket
-
-        return Bucket(location, patience_s)
-    scheme, colon, _ = location.partition(":/")
-    if colon and scheme in ("gs", "gcs", "s3"):  # pathlib folds the two slashes into one
-        return open_storage(location.replace(":/", "://", 1), patience_s)
-    return Disk(location)
-
-
 def _write_behind(file: IO[bytes], chunks: Sequence[Bytes]) -> None:
     """Keep the disk busy with the start of a large file while its end is still being copied."""
     with ThreadPoolExecutor(1) as pool:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tpuloop.checkpoint.manifest import METRICS
-from tpuloop.checkpoint.storage import open_storage
+from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.errors import ConfigError
 from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts
 

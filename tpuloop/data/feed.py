@@ -41,8 +41,6 @@ class FeedOptions(NamedTuple):
 
 
 class Feed(abc.ABC):
-    length: int | None  # None for a stream
-
     def __init__(self, dataset: Any, options: FeedOptions) -> None:
         self.dataset, self.options = dataset, options
         self.latest: Step | None = None
@@ -54,13 +52,13 @@ class Feed(abc.ABC):
         steps_left = state.total_steps - state.step
         end = min(state.samples + steps_left * size, 2**62)
         starts = range(state.samples, end, size // accumulate)
-        source = self._train_source(size // accumulate, state)
+        source = self.train_source(size // accumulate, state)
 
-        watchdog.phase(Phase.DATA, bounded=self.length is not None)  # a stream may have to replay
-        with contextlib.closing(self._fetch(source, starts, to_device)) as batches:
+        watchdog.phase(Phase.DATA, bounded=state.dataset_length is not None)  # a stream may replay
+        with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
             for _ in range(steps_left):
                 micro_batches = [next(batches) for _ in range(accumulate)]
-                cursor = self._cursor_after(state, micro_batches[-1])
+                cursor = self.cursor_after(state, micro_batches[-1])
                 if cursor is None:
                     return
                 self.latest = Step(micro_batches, cursor)
@@ -75,18 +73,17 @@ class Feed(abc.ABC):
         """Track what a resume needs beside the sample count. `saved` says what was per rank."""
 
     @abc.abstractmethod
-    def _train_source(self, size: int, state: State) -> Source:
+    def train_source(self, size: int, state: State) -> Source:
         """What makes micro-batches of `size` samples."""
 
     @abc.abstractmethod
-    def _cursor_after(self, state: State, last: Packed) -> Cursor | None:
+    def cursor_after(self, state: State, last: Packed) -> Cursor | None:
         """The cursor after the step that ends with `last`, or None if the data is over."""
 
-    def _fetch(self, source: Source, starts: range, to_device: ToDevice) -> Generator[Packed]:
+    def fetch(self, source: Source, starts: range, to_device: ToDevice) -> Generator[Packed]:
         workers = min(self.options.workers, source.most_workers)
         return fetch(source, starts, workers, self.options.pin_memory, to_device)
 
-    def _source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
-        options = self.options
-        group = options.group
+    def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
+        options, group = self.options, self.options.group
         return self.dataset, size, options.config.seed, options.collate, group.rank, group.size

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 import torch
 
-from tpuloop.data.feed import EvalBatch, Feed, FeedOptions
+from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.order import sample_indices
 from tpuloop.data.seeding import Purpose, SampleSeeder, sample_seeds
 from tpuloop.data.source import Source, failure
@@ -21,49 +21,36 @@ _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
 
 
 class IndexedFeed(Feed):
-    length: int
-
-    def __init__(self, dataset: Any, options: FeedOptions) -> None:
-        super().__init__(dataset, options)
-        self.length = len(dataset)
-
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
-        source = EvalSource(*self._source_arguments(self.options.eval_batch_size))
+        source = EvalSource(*self.source_arguments(self.options.eval_batch_size))
         length = len(self.dataset)
         starts = range(0, length, source.size)
-        with contextlib.closing(self._fetch(source, starts, to_device)) as batches:
+        with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
             for start, packed in zip(starts, batches, strict=True):
                 examples = sum(position < length for position in source.own_positions(start))
                 contents, real = packed.unpack()
                 yield EvalBatch(contents, real, examples, padded=start + source.size > length)
 
-    def _train_source(self, size: int, state: State) -> Source:
-        return TrainSource(*self._source_arguments(size), shuffle=self.options.config.data.shuffle)
+    def train_source(self, size: int, state: State) -> Source:
+        return TrainSource(*self.source_arguments(size), shuffle=self.options.config.data.shuffle)
 
-    def _cursor_after(self, state: State, last: Packed) -> Cursor:
+    def cursor_after(self, state: State, last: Packed) -> Cursor:
         return Cursor(state.samples + self.options.config.data.batch_size)
 
 
 @dataclasses.dataclass
-class _IndexedSource(Source):
+class TrainSource(Source):
+    shuffle: bool = True
+
     def __post_init__(self) -> None:
         self.length = len(self.dataset)
         self._seeder = SampleSeeder()
-
-    def _samples(self, indices: Sequence[int], seeds: Sequence[Sequence[int]]) -> list[Any]:
-        """Each is made after seeding the generators with its own row of `seeds`."""
-        return self._seeder.make(self._sample, indices, seeds)
 
     def _sample(self, index: int) -> Any:
         try:
             return self.dataset[index]
         except Exception:
             raise failure(f"the dataset raised at index {index}") from None
-
-
-@dataclasses.dataclass
-class TrainSource(_IndexedSource):
-    shuffle: bool = True
 
     def __getitem__(self, start: int) -> Packed:
         positions = self.own_positions(start)
@@ -74,18 +61,18 @@ class TrainSource(_IndexedSource):
             part = slice(max(positions.start - first, 0), positions.stop - first)
             indices += block_indices[part].tolist()
             seeds += block_seeds[part].tolist()
-        samples = self._samples(indices, seeds)
+        samples = self._seeder.make(self._sample, indices, seeds)
         return pack(self.join(samples, indices, Purpose.COLLATE, positions.start))
 
 
-class EvalSource(_IndexedSource):
+class EvalSource(TrainSource):
     """Gives a batch, and which of its rows are real: the last sample fills the last batch."""
 
     def __getitem__(self, start: int) -> Packed:
         positions, last = self.own_positions(start), self.length - 1
         indices = [min(position, last) for position in positions]
         seeds = sample_seeds(self.seed, Purpose.EVAL_SAMPLE, np.array(indices, dtype=np.uint64))
-        samples = self._samples(indices, seeds.tolist())
+        samples = self._seeder.make(self._sample, indices, seeds.tolist())
         batch = self.join(samples, indices, Purpose.EVAL_COLLATE, positions.start)
         return pack((batch, torch.tensor([position <= last for position in positions])))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tpuloop.data.collate import collate
+from tpuloop.data.source import collate
 
 _TRANSFORMERS = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": -100}
 

@@ -4,22 +4,25 @@ One reader takes the samples in the stream's own order, so workers change nothin
 have the same stream, each reads all of it and keeps its own rows. If not, each keeps all it reads.
 """
 
+import copy
 import dataclasses
 import itertools
 import math
 import pickle
-from collections.abc import Callable, Generator
-from typing import Any
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
+from tqdm import tqdm
 
 from tpuloop.data.feed import EvalBatch, Feed
-from tpuloop.data.seeding import Purpose
-from tpuloop.data.source import Source
-from tpuloop.data.stream_reader import Position, Reader, why_read_again
+from tpuloop.data.seeding import Purpose, seed_host
+from tpuloop.data.source import DataError, Source, failure
 from tpuloop.data.workers import ToDevice
 from tpuloop.errors import ConfigError
 from tpuloop.state import Cursor, State
@@ -27,6 +30,105 @@ from tpuloop.trees import Packed, map_leaves, pack
 
 _ENTRY = "data.train"  # the name of the stream's position in a checkpoint
 _COMPARED = 8  # samples that ranks compare, to see whether they have one stream or one each
+_END = object()
+_first_states: dict[int, Any] = {}
+
+
+def why_read_again(dataset: Any) -> str | None:
+    """Why a resume has to read the stream again up to its place, if it has to."""
+    if not all(hasattr(dataset, name) for name in ("state_dict", "load_state_dict")):
+        return None if _node(dataset) else "it has no state_dict() and load_state_dict()"
+    inner: list[Any] = [getattr(dataset, "_ex_iterable", None)]
+    while inner:  # the stages of a Hugging Face stream
+        stage = inner.pop()
+        if "BufferShuffled" in type(stage).__name__:
+            return "its state_dict() leaves out the samples in its shuffle buffer"
+        inner += getattr(stage, "ex_iterables", [])
+        inner += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    return None
+
+
+class Position(NamedTuple):
+    """A place in a stream. It travels with each batch, so what is saved is what was trained."""
+
+    epoch: int = 0
+    offset: int = 0  # samples read in this epoch
+    state: Any = None  # the stream's own
+
+
+class Reader:
+    """Goes through a stream, epoch after epoch, seeding each sample by its place."""
+
+    def __init__(self, dataset: Any, seed: int, purpose: Purpose, rank: int) -> None:
+        self._dataset, self._node = dataset, _node(dataset)
+        self._seeding = seed, purpose, rank
+        self._stateful = why_read_again(dataset) is None
+        self._first_state = _first_state(dataset) if self._stateful and not self._node else None
+        self._samples: Iterator[Any] = iter(())
+        self.epoch = self.offset = 0
+
+    def seek(self, position: Position, show_progress: bool = False) -> None:
+        if self._stateful and position.state is not None:
+            self._open(position.epoch, position.state)
+            self.offset = position.offset
+            return
+        self._open(position.epoch, self._first_state if position.epoch == 0 else None)
+        quiet = not (show_progress and position.offset)
+        skipped = range(position.offset)
+        for _ in tqdm(skipped, "Replaying the stream", disable=quiet, file=sys.stdout):
+            if self._next() is _END:
+                raise DataError(f"the stream now ends before sample {position.offset} of the epoch")
+
+    def take(self, count: int, epochs: float) -> list[Any]:
+        """`count` samples, or fewer if the last of `epochs` ends first."""
+        samples: list[Any] = []
+        rewound = False
+        while len(samples) < count and self.epoch < epochs:
+            if (sample := self._next()) is not _END:
+                samples.append(sample)
+            elif self.offset and self.epoch + 1 >= epochs:
+                break
+            elif self.offset:
+                self._open(self.epoch + 1, None)
+                rewound = False
+            elif self._first_state is not None and not rewound:  # it does not start again by itself
+                self._open(self.epoch, self._first_state)
+                rewound = True
+            elif self.epoch:
+                raise DataError("the stream gave nothing after its first epoch: it cannot restart")
+            else:
+                break
+        return samples
+
+    def position(self) -> Position:
+        owner = self._node or self._dataset
+        state = copy.deepcopy(owner.state_dict()) if self._stateful else None
+        return Position(self.epoch, self.offset, state)
+
+    def _open(self, epoch: int, state: Any) -> None:
+        self.epoch, self.offset = epoch, 0
+        seed_host(*self._seeding, epoch)
+        try:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(epoch)
+            if self._node:
+                self._node.reset(copy.deepcopy(state))
+            elif state is not None:
+                self._dataset.load_state_dict(copy.deepcopy(state))
+            self._samples = iter(self._node or self._dataset)
+        except Exception:
+            raise failure(f"the stream raised at the start of epoch {epoch}") from None
+
+    def _next(self) -> Any:
+        seed_host(*self._seeding, self.epoch, self.offset)
+        try:
+            sample = next(self._samples, _END)
+        except Exception:
+            raise failure(
+                f"the stream raised at sample {self.offset} of epoch {self.epoch}"
+            ) from None
+        self.offset += sample is not _END
+        return sample
 
 
 def is_stream(dataset: Any) -> bool:
@@ -35,8 +137,6 @@ def is_stream(dataset: Any) -> bool:
 
 
 class StreamFeed(Feed):
-    length = None
-
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:
         config = self.options.config
         per_rank = saved[_ENTRY] if _ENTRY in saved else not self._is_shared()
@@ -51,7 +151,7 @@ class StreamFeed(Feed):
 
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         group = self.options.group
-        arguments = self._source_arguments(self.options.eval_batch_size)
+        arguments = self.source_arguments(self.options.eval_batch_size)
         source = StreamSource(*arguments, shared=self._is_shared())
         reader, filler = source.reader(Purpose.EVAL_SAMPLE), list[Any]()
         reader.seek(Position())
@@ -76,15 +176,15 @@ class StreamFeed(Feed):
         finally:
             reader.seek(Position())  # for the next eval
 
-    def _train_source(self, size: int, state: State) -> Source:
+    def train_source(self, size: int, state: State) -> Source:
         return StreamSource(
-            *self._source_arguments(size),
+            *self.source_arguments(size),
             shared=_ENTRY not in state.per_rank,
             start=Position(**state.cursor.stream),
             epochs=self.options.config.train.epochs or math.inf,
         )
 
-    def _cursor_after(self, state: State, last: Packed) -> Cursor | None:
+    def cursor_after(self, state: State, last: Packed) -> Cursor | None:
         """The shortest stream ends the epochs for all ranks."""
         config, position = self.options.config, last.position
         over, epoch = self.options.group.all_max([not position, position.epoch if position else 0])
@@ -140,3 +240,17 @@ class StreamSource(Source):
     def own_rows(self, samples: list[Any]) -> list[Any]:
         first = self.rank * self.rows if self.shared else 0
         return samples[first : first + self.rows]
+
+
+def _first_state(dataset: Any) -> Any:
+    """A stream's state when it was first seen. Asking again would give where it was last read."""
+    if id(dataset) not in _first_states:
+        _first_states[id(dataset)] = copy.deepcopy(dataset.state_dict())
+        weakref.finalize(dataset, _first_states.pop, id(dataset))
+    return _first_states[id(dataset)]
+
+
+def _node(dataset: Any) -> Any:
+    """The torchdata node that `dataset` is, or that it loads."""
+    node = getattr(dataset, "root", dataset)
+    return node if hasattr(node, "reset") and hasattr(node, "get_state") else None

@@ -9,7 +9,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -60,29 +60,23 @@ def _send(
         raise errors[0]
 
 
-class _Caught:
+def _make(source: Source, start: int) -> Packed | DataError:
     """Hands a worker's DataError over as it is: DataLoader would wrap it in a second traceback."""
-
-    def __init__(self, source: Any) -> None:
-        self.source = source
-
-    def __getitem__(self, start: int) -> Any:
-        try:
-            return self.source[start]
-        except DataError as error:
-            return error
+    try:
+        return source[start]
+    except DataError as error:
+        return error
 
 
 @contextlib.contextmanager
-def _workers(source: Source, starts: Iterable[int], count: int, pin: bool) -> Iterator[Any]:
+def _workers(source: Source, starts: range, count: int, pin: bool) -> Iterator[Any]:
     loader: DataLoader[Any] = DataLoader(
-        _Caught(source),  # type: ignore[arg-type]
+        starts,  # type: ignore[arg-type]
         batch_size=None,
-        sampler=starts,
         num_workers=count,
-        collate_fn=_unchanged,
+        collate_fn=functools.partial(_make, source),
         pin_memory=pin,
-        worker_init_fn=functools.partial(_start_worker, os.getpid()),
+        worker_init_fn=functools.partial(die_with_parent, os.getpid()),
         generator=torch.Generator(),  # or DataLoader would draw from the global one
         multiprocessing_context="fork" if sys.platform == "linux" else None,
     )
@@ -107,11 +101,3 @@ def _workers(source: Source, starts: Iterable[int], count: int, pin: bool) -> It
         for worker in iterator._workers:
             worker.kill()  # it blocks SIGTERM, so DataLoader cannot end a stuck one
             worker.join()
-
-
-def _start_worker(parent: int, _number: int) -> None:
-    die_with_parent(parent)
-
-
-def _unchanged(item: Any) -> Any:
-    return item

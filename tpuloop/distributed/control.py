@@ -2,7 +2,7 @@
 
 import math
 import signal
-import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tpuloop.distributed.group import Group
@@ -28,12 +28,13 @@ class Control(Signals):
         watchdog: Watchdog,
         save_minutes: float | None,
         stop_minutes: float | None,
+        clock: Callable[[], float],
     ) -> None:
         super().__init__(announce=group.rank == 0 and not supervised(), supervised=supervised())
-        self._group, self._watchdog = group, watchdog
+        self._group, self._watchdog, self._clock = group, watchdog, clock
         self._save_interval = 60 * (save_minutes or math.inf)
-        self._save_time = time.monotonic() + self._save_interval
-        self._stop_time = time.monotonic() + 60 * (stop_minutes or math.inf)
+        self._save_time = self._clock() + self._save_interval
+        self._stop_time = self._clock() + 60 * (stop_minutes or math.inf)
         self._save = self._stop = self._finish = False
         self.signal = 0  # the signal that all ranks know of
 
@@ -50,12 +51,12 @@ class Control(Signals):
         self._finish |= bool(finished)
 
     def restart_save_timer(self) -> None:
-        self._save_time = time.monotonic() + self._save_interval
+        self._save_time = self._clock() + self._save_interval
 
     def agree(self) -> Requests:
         """Take every rank's requests, and clear them. A timer on any one rank counts for all."""
         self._watchdog.phase(Phase.AGREEING)
-        now = time.monotonic()
+        now = self._clock()
         save = self._save or now > self._save_time
         stop = self._stop or now > self._stop_time
         agreed = self._group.all_max([save, stop, self._finish, self.received])

@@ -1,7 +1,10 @@
 """All that a launch shows and records: the console, the metrics, and where the time goes."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.lease import Lease
@@ -9,9 +12,7 @@ from tpuloop.data.feed import FeedOptions
 from tpuloop.data.padding import PadCollate
 from tpuloop.report import summary
 from tpuloop.report.console import Console, in_words
-from tpuloop.report.metrics import MetricsFile
-from tpuloop.report.profile import Profiler
-from tpuloop.report.trackers import Trackers
+from tpuloop.report.metrics import Recorder
 from tpuloop.state import State
 from tpuloop.trees import Packed
 
@@ -19,8 +20,6 @@ _SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little
 
 
 class Reporter:
-    """`trackers` is None on every rank but 0, and those ranks record nothing."""
-
     def __init__(
         self,
         state: State,
@@ -28,29 +27,23 @@ class Reporter:
         data: FeedOptions,
         console: Console,
         lease: Lease,
-        trackers: Trackers | None,
+        trackers: list[Any],
     ) -> None:
         self._config, self._state, self._backend = data.config, state, backend
-        self._data, self._console, self._trackers = data, console, trackers
+        self._data, self._console = data, console
         self._steps = 0  # of this launch
         self._settled: dict[str, float] | None = {}  # the time by then; None once it has warned
         self.count_compiles("starting")
 
         storage, log = lease.folder.storage, self._config.log
         self._monitors = backend.device.monitors(console.warn, isinstance(data.collate, PadCollate))
-        self._profiler = None
-        if log.profile:
-            self._profiler = Profiler(log.profile, backend, storage, console)
-            self._monitors.insert(0, self._profiler.step)
-        self._file = None
-        if trackers is not None:
-            self._file = MetricsFile(storage, state, lease.number, "tensorboard" in log.to)
-            trackers.call("start", state.step)
+        self._profiling = contextlib.ExitStack()
+        self._storage, self._profiled = storage, log.profile or [0, 0]
+        self._recorder = Recorder(log, state, lease, trackers) if backend.group.rank == 0 else None
 
     def opening(self, about_resume: list[str]) -> None:
         config, layout, console = self._config, self._backend.layout, self._console
-        console.say(f"Training on {self._backend.description}: {summary.parameters(self._state)}")
-        console.say(summary.batches(config, self._state, layout.chips))
+        console.say(summary.opening(config, self._state, self._backend.description, layout.chips))
         if config.parallel.shard and not layout.shards:
             console.warn("parallel.shard is set, but there is only one device to shard over")
         if config.eval.batch_size not in (None, size := self._data.eval_batch_size):
@@ -65,10 +58,15 @@ class Reporter:
         if self._steps == 0:
             self._console.announce_compile("the first steps")
             self._console.begin(state.step, state.known_steps, self._config.data.batch_size)
+        first, last = self._profiled
+        if state.step + 1 == first or (self._steps == 0 and first <= state.step < last):
+            self._profiling.enter_context(self._profile(f"steps-{state.step + 1}-{last}"))
         with contextlib.ExitStack() as stack:
             for monitor in self._monitors:
                 stack.enter_context(monitor(state.step + 1, micro_batches))
             yield
+        if state.step == last:
+            self._profiling.close()
         self._console.advance()
         self._steps += 1
         if self._steps % _SETTLING_STEPS == 0:
@@ -98,32 +96,45 @@ class Reporter:
         seconds["compiling"] += compiling
 
     def flush(self) -> None:
-        if self._file:
-            self._file.flush()
+        if self._recorder:
+            self._recorder.flush()
 
     def close(self) -> None:
         self._console.end()
-        if self._profiler:
-            self._profiler.close()
-        if self._trackers:
-            self._trackers.call("close")
+        self._profiling.close()
+        if self._recorder:
+            self._recorder.tell_trackers("close")
 
     def closing(self, signal_number: int, checkpoint: str | None) -> None:
         self.count_compiles("training")
-        restarts = self._file.restarts if self._file else []
+        restarts = self._recorder.restarts if self._recorder else []
         self._console.say(summary.ending(self._state, signal_number, checkpoint))
         self._console.say(summary.time_spent(self._state, restarts))
 
     def _record(self, values: Mapping[str, float]) -> None:
-        if self._file and self._trackers:
-            self._file.add(self._state.step, values)
-            self._trackers.call("log", self._state.step, dict(values))
+        if self._recorder:
+            self._recorder.record(self._state.step, values)
+
+    @contextlib.contextmanager
+    def _profile(self, name: str) -> Iterator[None]:
+        target = f"profile/{name}/rank-{self._backend.group.rank}"
+        with tempfile.TemporaryDirectory() as folder:
+            with self._backend.device.profiling(Path(folder)):
+                yield
+            for file in (path for path in Path(folder).rglob("*") if path.is_file()):
+                self._storage.write(f"{target}/{file.relative_to(folder)}", [file.read_bytes()])
+        self._console.say(f"The profile is in {self._storage.url(target)}")
 
     def _check_data_time(self) -> None:
         if self._steps == _SETTLING_STEPS:
             self._settled = dict(self._state.seconds)
         elif self._settled is not None:
             since = {k: v - self._settled.get(k, 0) for k, v in self._state.seconds.items()}
-            if text := summary.data_warning(since, self._steps, self._data.workers):
+            data, total = since["data"], since["data"] + since["training"]
+            # Workers cost milliseconds too, so the wait must be long as well as most of the time.
+            if self._steps >= 20 and data >= max(2, 0.6 * total, 0.005 * self._steps):
                 self._settled = None
-                self._console.warn(text)
+                self._console.warn(
+                    f"the loop spends {data / total:.0%} of its time waiting for data. Raise "
+                    f"data.workers (now {self._data.workers}), or make samples cheaper to load."
+                )

@@ -1,4 +1,4 @@
-"""The words at the start and at the end of a launch, and on where its time goes."""
+"""The words at the start and at the end of a launch."""
 
 import signal
 from collections.abc import Mapping, Sequence
@@ -15,16 +15,15 @@ _ENDINGS = {
 }
 
 
-def parameters(state: State) -> str:
+def opening(config: Config, state: State, layout: str, chips: int) -> str:
     total = sum(each.numel() for each in state.model.parameters())
     trained = sum(each.numel() for each in state.model.parameters() if each.requires_grad)
-    return f"{total:,} parameters" + (f", {trained:,} of them trained" if trained < total else "")
+    text = f"Training on {layout}: {total:,} parameters"
+    text += f", {trained:,} of them trained\n" if trained < total else "\n"
 
-
-def batches(config: Config, state: State, chips: int) -> str:
     size, accumulate = config.data.batch_size, config.train.accumulate
-    steps = f"{state.known_steps:,} steps" if state.known_steps else "Steps"
-    text = f"{steps} of {size:,} samples"
+    text += f"{state.known_steps:,} steps" if state.known_steps else "Steps"
+    text += f" of {size:,} samples"
     splits = {"micro-batches": accumulate, "devices": chips}
     if factors := [f"{count} {name}" for name, count in splits.items() if count > 1]:
         text += f" ({' x '.join(factors)} x {size // accumulate // chips})"
@@ -33,23 +32,11 @@ def batches(config: Config, state: State, chips: int) -> str:
     return f"{text}, with {state.dataset_length:,} samples in an epoch"
 
 
-def data_warning(seconds: Mapping[str, float], steps: int, workers: int) -> str | None:
-    """`seconds` is where the time of the last `steps` steps went."""
-    data, total = seconds.get("data", 0), seconds.get("data", 0) + seconds.get("training", 0)
-    if steps < 20 or data < max(2, 0.6 * total, 0.005 * steps):  # workers cost milliseconds too
-        return None
-    return (
-        f"the loop spends {data / total:.0%} of its time waiting for data. "
-        f"Raise data.workers (now {workers}), or make samples cheaper to load."
-    )
-
-
 def ending(state: State, signal_number: int, checkpoint: str | None) -> str:
     progress = state.progress
+    lines = [_ENDINGS[progress.finished].format(state.step)]
     if signal_number:
         lines = [f"Stopped by {signal.Signals(signal_number).name} at step {state.step}."]
-    else:
-        lines = [_ENDINGS[progress.finished].format(state.step)]
     if signal_number or not progress.finished:
         lines[0] += " Run the same command to go on."
     if progress.metrics:
@@ -69,11 +56,8 @@ def time_spent(state: State, restarts: Sequence[Mapping[str, int]]) -> str:
         return f"  Time: {', '.join(parts)}"
     redone = sum(each["redone"] for each in restarts)
     pace = (seconds.get("training", 0) + seconds.get("data", 0)) / max(state.step, 1)
-    parts.append(
-        f"steps redone {_duration(redone * pace)} ({redone} or more)"
-        if redone
-        else "no logged step redone"
-    )
+    lost = f"steps redone {_duration(redone * pace)} ({redone} or more)"
+    parts.append(lost if redone else "no logged step redone")
     return f"  Time over {len(restarts) + 1} launches: {', '.join(parts)}"
 
 

@@ -32,17 +32,14 @@ from tpuloop.state import State, parameters_of
 from tpuloop.training import entries, policy
 from tpuloop.weights.init_from import init_from
 
+Saved = Checkpoint | None
+
 
 class Builder:
     """Fills a new State. `saved` is the checkpoint that will be restored into it, if any."""
 
     def __init__(
-        self,
-        config: Config,
-        state: State,
-        backend: Backend,
-        console: Console,
-        saved: Checkpoint | None,
+        self, config: Config, state: State, backend: Backend, console: Console, saved: Saved
     ) -> None:
         self._config, self._state, self._backend = config, state, backend
         self._console, self._saved = console, saved
@@ -51,7 +48,7 @@ class Builder:
 
     def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, Feed | None]:
         """The training data and the eval data."""
-        config, state, backend = self._config, self._state, self._backend
+        config, state, backend, warn = self._config, self._state, self._backend, self._console.warn
         backend.seed(Purpose.BUILD_TRAIN_DATA)
         train_data = build("train")
         state.dataset_length = _length("data.train", train_data)
@@ -60,9 +57,7 @@ class Builder:
         if eval_data is None and config.eval.best:
             raise ConfigError(f"eval.best is {config.eval.best}, but there is no data.eval")
         if eval_data is None and (config.eval.every_steps or config.eval.every_epochs):
-            self._console.warn(
-                "an eval interval is set, but there is no data.eval, so no eval will run"
-            )
+            warn("an eval interval is set, but there is no data.eval, so no eval will run")
 
         traits, chips = backend.device.traits, backend.layout.chips
         eval_size = config.eval.batch_size or config.data.batch_size // config.train.accumulate
@@ -80,7 +75,7 @@ class Builder:
         per_rank = {}
         if self._saved and self._saved.manifest.layout == backend.description:
             per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
-        feed.track(state, per_rank, self._console.warn)
+        feed.track(state, per_rank, warn)
         set_length(config, state, self._position)
         return feed, eval_feed
 
@@ -149,10 +144,8 @@ def set_length(config: Config, state: State, position: Header) -> None:
 def check_schedule_length(state: State, console: Console) -> None:
     end = schedule.horizon(state.scheduler)
     if end and end.step < (state.known_steps or 0):
-        problem = (
-            f"the scheduler's {end.argument} ends at step {end.step}, "
-            f"but the run has {state.total_steps}"
-        )
+        ending = f"the scheduler's {end.argument} ends at step {end.step}"
+        problem = f"{ending}, but the run has {state.total_steps}"
         if schedule.ends_with_an_error(state.scheduler):
             raise ConfigError(problem)
         console.warn(f"{problem}. It is stepped at every optimizer step, not at every epoch.")

@@ -20,15 +20,16 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, Error
 from tpuloop.report.console import Console
 from tpuloop.state import Progress, State
-from tpuloop.training import compatibility, entries
+from tpuloop.training import entries
 from tpuloop.training.build import set_length
+from tpuloop.training.compatibility import Verdict, review
 from tpuloop.training.restore import Restore, restore_counters
 
 _SHARED_DISK_LAG_S = 5
 
 
 class Checkpointer:
-    """Reads at any time. To write, enter it, and then `claim` the run folder."""
+    """It can restore at any time, and save once it has claimed the run folder."""
 
     def __init__(
         self, config: Config, backend: Backend, watchdog: Watchdog, console: Console
@@ -38,24 +39,18 @@ class Checkpointer:
         self._retry_s = min(300.0, config.parallel.timeout_s / 2)  # for a bucket that is down
         self._folder = RunFolder(config.run_dir, self._retry_s)
         self.lease = Lease(self._folder)
-        self._writer = Writer(
-            self.lease,
-            join(config.parallel.timeout_s, purpose="writer"),
-            Retention(config.checkpoint.keep_last, config.checkpoint.keep_every_steps),
-        )
-        self._restored: tuple[Checkpoint, list[str]] | None = None
+        retention = Retention(config.checkpoint.keep_last, config.checkpoint.keep_every_steps)
+        writers = join(config.parallel.timeout_s, purpose="writer")
+        self._writer = Writer(self.lease, writers, retention)
+        self._restored: tuple[Checkpoint, Verdict] | None = None
         self._saved: tuple[int, Progress] | None = None  # what the newest checkpoint holds
         self._first_step: int | None = None
 
-    def __enter__(self) -> "Checkpointer":
+    def check_folder(self) -> None:
         """Refuse a folder that is someone else's, or in use, before the slow work of building."""
         if self._group.rank == 0:
             check_is_ours(self._folder)
             self.lease.lock()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.lease.close()
 
     # Saving
 
@@ -65,7 +60,8 @@ class Checkpointer:
         self._watchdog.phase(Phase.COPYING)
         self._backend.sync()
         header = entries.header(self._config, state, self._backend.description)
-        copy = snapshot.take(self._items(state), self._backend.layout, self._group.rank)
+        items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
+        copy = snapshot.take(items, self._backend.layout, self._group.rank)
         files = {METRICS: bytes(state.history), **state.extras}
         self._writer.start(Save(header, copy, files, on_commit))
         self._saved = header.step, header.progress
@@ -82,11 +78,13 @@ class Checkpointer:
 
     def check_can_save(self, state: State) -> None:
         """Find state that no checkpoint can hold now, and not hours from now."""
-        snapshot.outline(self._items(state), self._group.rank)
+        items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
+        snapshot.outline(items, self._group.rank)
 
     def wait(self) -> None:
         self._watchdog.phase(Phase.WRITING)
         self._writer.wait()
+        self._watchdog.phase(Phase.AGREEING)
 
     @contextlib.contextmanager
     def finishing_saves(self) -> Iterator[None]:
@@ -103,7 +101,6 @@ class Checkpointer:
             self.wait()
             raise
         self.wait()
-        self._watchdog.phase(Phase.AGREEING)
 
     @property
     def latest(self) -> str | None:
@@ -127,9 +124,9 @@ class Checkpointer:
         self._watchdog.phase(Phase.RESTORING, bounded=False)
         config, backend, own = self._config, self._backend, self._own_candidates() is not None
 
-        def read(checkpoint: Checkpoint) -> tuple[compatibility.Verdict, Restore]:
+        def read(checkpoint: Checkpoint) -> tuple[Verdict, Restore]:
             set_length(config, state, checkpoint.manifest)
-            verdict = compatibility.review(checkpoint, config, state, backend.description)
+            verdict = review(checkpoint, config, state, backend.description)
             checkpoint.on_progress = self._watchdog.beat
             return verdict, Restore(checkpoint, state, backend, training)
 
@@ -142,7 +139,7 @@ class Checkpointer:
         restore_counters(state, checkpoint.manifest, config.eval, own)
         for warning in verdict.warnings:
             self._console.warn(warning)
-        self._restored = checkpoint, verdict.lines()
+        self._restored = checkpoint, verdict
 
     def claim(self, state: State) -> list[str]:
         """Take the run folder over from earlier launches. Returns what to say about the resume."""
@@ -162,14 +159,16 @@ class Checkpointer:
         if self._restored is None:
             return []
 
-        checkpoint, lines = self._restored
+        checkpoint, verdict = self._restored
         for account, seconds in checkpoint.manifest.seconds.items():
             state.seconds[account] += seconds
         if self._group.rank == 0:
             state.history[:] = checkpoint.metrics()
         if own:
             self._saved = state.step, checkpoint.manifest.progress
-        return [f"Resumed at step {state.step} from {checkpoint.url}", *lines]
+        lines = [f"Resumed at step {state.step} from {checkpoint.url}"]
+        lines += [f"  Changed: {change}" for change in verdict.changes]
+        return [*lines, f"  {verdict.promise}"] if verdict.promise else lines
 
     @functools.cached_property
     def _candidates(self) -> Candidates | None:
@@ -206,6 +205,3 @@ class Checkpointer:
                 time.sleep(0.2)
 
         self._group.all_or_none(wait_to_see)
-
-    def _items(self, state: State) -> dict[str, snapshot.Item]:
-        return entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)

@@ -41,17 +41,14 @@ class Change(NamedTuple):
     now: Any
 
     def __str__(self) -> str:
-        return f"{self.key} was {_show(self.before)} and is now {_show(self.now)}"
+        before, now = ("unset" if each is None else each for each in (self.before, self.now))
+        return f"{self.key} was {before!s:.200} and is now {now!s:.200}"
 
 
 class Verdict(NamedTuple):
     changes: list[Change]
-    promise: str | None
+    promise: str | None  # None if there are warnings
     warnings: list[str]
-
-    def lines(self) -> list[str]:
-        lines = [f"  Changed: {change}" for change in self.changes]
-        return [*lines, f"  {self.promise}"] if self.promise else lines
 
 
 def review(checkpoint: Checkpoint, config: Config, state: State, layout: str) -> Verdict:
@@ -62,18 +59,18 @@ def review(checkpoint: Checkpoint, config: Config, state: State, layout: str) ->
         raise refusal(checkpoint, problem)
 
     changes = [change for change in changes if change.key not in _UNREPORTED]
-    changes += [c for c in _argument_changes(checkpoint, state) if not _among(c.key, changes)]
+    for change in _argument_changes(checkpoint, state):
+        if not any(f"{known.key}.".startswith(f"{change.key}.") for known in changes):
+            changes.append(change)
     machine = list(differences("", saved.environment, entries.environment(), common=True))
     if saved.layout != layout:
         machine.insert(0, Change("the layout", saved.layout, layout))
 
-    warnings = [
-        f"the checkpoint has no {name!r}, so it starts afresh"
-        for name in objects.keys() - saved.entries.keys()
-    ] + [
-        f"the checkpoint has {name!r}, which is no longer tracked, and is dropped"
-        for name in saved.entries.keys() - objects.keys()
-    ]
+    warnings = []
+    for name in objects.keys() - saved.entries.keys():
+        warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
+    for name in saved.entries.keys() - objects.keys():
+        warnings.append(f"the checkpoint has {name!r}, which is no longer tracked, and is dropped")
     evals_steer = bool(config.eval.patience) or schedule.watches_metric(state.scheduler)
     words = promise([change.key for change in changes], bool(machine), evals_steer)
     return Verdict(machine + changes, None if warnings else words, warnings)
@@ -127,9 +124,8 @@ def _problems(
         if isinstance(obj, Optimizer | LRScheduler) and before != now:
             yield str(Change(f"the type of {name}", before, now))
         if isinstance(obj, nn.Module):
-            yield from _frozen_problems(checkpoint, state, name)
-            yield from _shape_problems(checkpoint, obj, name)
-        if schedule.is_torch_scheduler(obj):
+            yield from _module_problems(checkpoint, state, name)
+        if isinstance(obj, LRScheduler) and not isinstance(obj, schedule.WarmupDecay):
             for problem in _schedule_problems(checkpoint, config, state, name, changes):
                 yield (
                     f"{problem}, but a torch scheduler keeps the arguments that it was saved with "
@@ -137,17 +133,13 @@ def _problems(
                 )
 
 
-def _frozen_problems(checkpoint: Checkpoint, state: State, name: str) -> Iterator[str]:
-    now = {key: checksum for key, (checksum, _) in state.as_built.items()}
-    before = checkpoint.about(name).get("frozen", {})
-    if other := [key for key, checksum in before.items() if now.get(key) != checksum]:
-        yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
-
-
-def _shape_problems(checkpoint: Checkpoint, module: nn.Module, name: str) -> Iterator[str]:
+def _module_problems(checkpoint: Checkpoint, state: State, name: str) -> Iterator[str]:
     saved = checkpoint.outline(checkpoint.manifest.entries[name].trees[0])
     frozen = checkpoint.about(name).get("frozen", {})
-    current = {key: value for key, value in state_of(module).items() if key not in frozen}
+    built = {key: checksum for key, (checksum, _) in state.as_built.items()}
+    if other := [key for key, checksum in frozen.items() if built.get(key) != checksum]:
+        yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
+    current = {k: v for k, v in state_of(state.entries()[name]).items() if k not in frozen}
     if missing := [key for key in current if key not in saved]:
         yield f"{name} now has {some(missing)}, which the checkpoint lacks"
     if extra := [key for key in saved if key not in current]:
@@ -216,18 +208,15 @@ def differences(key: str, before: Any, now: Any, common: bool = False) -> Iterat
             path = f"{key}.{name}".lstrip(".")
             if name in before and name in now:
                 yield from differences(path, before[name], now[name], common)
-            elif not common and (name in before or not _is_later_setting(path, now[name])):
+            elif name in now and path in keys() and not now[name]:
+                continue  # a setting that is newer than the checkpoint, and is left unset
+            elif not common:
                 yield Change(path, before.get(name), now.get(name))
     elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         for number, pair in enumerate(zip(before, now, strict=True)):
             yield from differences(f"{key}.{number}", *pair, common)
     elif not _equal(before, now):
         yield Change(key, before, now)
-
-
-def _is_later_setting(key: str, value: Any) -> bool:
-    """Whether an older checkpoint lacks `key` only because it is new, and it is left unset."""
-    return key in set(keys()) and not value
 
 
 def _equal(first: Any, second: Any) -> bool:
@@ -238,11 +227,3 @@ def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(_equal, first, second))
     return bool(first == second or (first != first and second != second))
-
-
-def _among(key: str, changes: list[Change]) -> bool:
-    return any(f"{change.key}.".startswith(f"{key}.") for change in changes)
-
-
-def _show(value: Any) -> str:
-    return "unset" if value is None else f"{value!s:.200}"

@@ -13,6 +13,7 @@ from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.seeding import Purpose
 from tpuloop.distributed.watchdog import Phase
 from tpuloop.errors import Error
+from tpuloop.state import State
 
 Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -27,14 +28,11 @@ class Evaluator:
         self._feed, self._score, self._backend, self._autocast = feed, score, backend, autocast
 
     def run(
-        self,
-        modules: Sequence[nn.Module],
-        summarize: Callable[[Values], Mapping[str, Any]],
-        interrupted: Callable[[], bool],
+        self, state: State, summarize: Callable[[Values], Any], interrupted: Callable[[], bool]
     ) -> dict[str, float] | None:
         """A row for metrics.jsonl, or None if the eval was interrupted."""
-        values = self.collect(modules, interrupted)
-        if values is None:
+        values = self.collect(state, interrupted)
+        if not values:
             return None
         self._backend.seed(Purpose.SUMMARIZE)
         metrics = {f"eval/{name}": float(value) for name, value in summarize(values).items()}
@@ -42,19 +40,17 @@ class Evaluator:
         self._backend.sync()
         return self._backend.group.broadcast(metrics)  # so that all ranks judge the same numbers
 
-    def collect(
-        self, modules: Sequence[nn.Module], interrupted: Callable[[], bool] = lambda: False
-    ) -> Values | None:
-        """The scores of the whole dataset: on the CPU, unpadded, in order, and on every rank."""
+    def collect(self, state: State, interrupted: Callable[[], bool] = lambda: False) -> Values:
+        """All scores, on the CPU, unpadded, in order and on every rank. Empty if interrupted."""
         backend, watchdog = self._backend, self._feed.options.watchdog
         watchdog.phase(Phase.EVAL)
         scored: list[Values] = []
         batches = self._feed.eval_batches(backend.to_device)
-        with contextlib.closing(batches), _eval_mode(modules), torch.no_grad():
+        with contextlib.closing(batches), _eval_mode(state.modules()), torch.no_grad():
             for number, batch in enumerate(batches):
                 watchdog.beat()
                 if interrupted():
-                    return None
+                    return {}
                 backend.seed(Purpose.EVAL_BATCH, number, backend.layout.replica)
                 scored.append(self._score_batch(batch))
 
@@ -112,20 +108,18 @@ def _checked(result: Any, rows: int, own_rows: int) -> Values:
     values = {}
     for name, value in result.items():
         value = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        is_tensor = isinstance(value, Tensor)
-        fits = value.shape[:1] == (rows,) if is_tensor else _is_list_of(value, own_rows)
+        if isinstance(value, Tensor):
+            fits, found = value.shape[:1] == (rows,), f"has the shape {list(value.shape)}"
+        else:
+            fits = isinstance(value, list | tuple) and len(value) == own_rows
+            found = "" if fits else f"is {value!r:.60}"
         if not fits:
-            found = f"has the shape {list(value.shape)}" if is_tensor else f"is {value!r:.60}"
             raise Error(
                 f"the metric {name!r} needs a value or a row for each of the batch's {rows} "
                 f'examples, so that padding can be dropped, but it {found}. Use reduction="none".'
             )
         values[name] = value
     return values
-
-
-def _is_list_of(value: Any, length: int) -> bool:
-    return isinstance(value, list | tuple) and len(value) == length
 
 
 def _joined(name: str, pieces: list[Values]) -> Any:

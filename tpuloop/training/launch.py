@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from tpuloop.backends import Backend, choice
+from tpuloop.backends import Backend, check_can_launch, open_layout, resolve
 from tpuloop.checkpoint.manifest import jsonable
 from tpuloop.config.schema import Config, settings
 from tpuloop.distributed.group import Group, join, launched
@@ -20,24 +20,26 @@ def needs_processes(config: Config) -> bool:
 
 
 def run_in_processes(config: Config, work: Callable[[], object]) -> None:
-    choice.check_can_launch(config.device)
+    check_can_launch(config.device)
     supervise(work, config.parallel.processes, config.parallel.timeout_s)
-
-
-def on_the_cpu(config: Config) -> Config:
-    train = config.train.model_copy(update={"precision": "fp32"})
-    return config.model_copy(update={"device": "cpu", "train": train})
 
 
 def connect(config: Config, watchdog: Watchdog) -> Backend:
     """Refuses ranks that are not running the same job, and a job that the devices cannot run."""
     group = _meet(config, watchdog)
-    layout = choice.open_layout(config.device, config.parallel.shard, group)
+    layout = open_layout(config.device, config.parallel.shard, group)
     if layout.group.size > group.size:  # a pod's hosts know of each other once the TPU is open
         group = _meet(config, watchdog)
     backend = Backend(layout, group, config.seed)
 
-    check_batch_size(config.data.batch_size, config.train.accumulate, layout.chips)
+    size, accumulate = config.data.batch_size, config.train.accumulate
+    unit = accumulate * layout.chips
+    if size % unit:
+        nearest = [str(count * unit) for count in (size // unit, size // unit + 1) if count]
+        raise ConfigError(
+            f"data.batch_size {size} does not divide into {accumulate} micro-batches "
+            f"(train.accumulate) on each of {layout.chips} devices. Use {' or '.join(nearest)}."
+        )
     if config.train.precision not in layout.precisions:
         raise ConfigError(
             f"train.precision: {config.train.precision} needs CUDA without parallel.shard, "
@@ -49,21 +51,11 @@ def connect(config: Config, watchdog: Watchdog) -> Backend:
     return backend
 
 
-def check_batch_size(size: int, accumulate: int, chips: int) -> None:
-    unit = accumulate * chips
-    if size % unit:
-        nearest = [str(count * unit) for count in (size // unit, size // unit + 1) if count]
-        raise ConfigError(
-            f"data.batch_size {size} does not divide into {accumulate} micro-batches "
-            f"(train.accumulate) on each of {chips} devices. Use {' or '.join(nearest)}."
-        )
-
-
 def _meet(config: Config, watchdog: Watchdog) -> Group:
-    group = join(config.parallel.timeout_s, cuda=choice.resolve(config.device)[0] == "cuda")
+    group = join(config.parallel.timeout_s, cuda=resolve(config.device)[0] == "cuda")
     watchdog.watch(group)
     wanted, started = config.parallel.processes, os.environ.get("LOCAL_WORLD_SIZE")
-    if launched() and wanted != 1 and str(wanted) != started:
+    if launched() and str(wanted) not in ("1", started):
         raise ConfigError(
             f"parallel.processes is {wanted}, but torchrun started {started} on this host. "
             "Leave it at 1 under torchrun."

@@ -110,8 +110,6 @@ def _out_of_patience(config: Eval, progress: Progress) -> bool:
 
 
 def _beats(result: Best, best: Best | None) -> bool:
-    if math.isnan(result.value):
-        return False
     if best is None:
-        return True
+        return not math.isnan(result.value)
     return result.value < best.value if result.mode == "min" else result.value > best.value

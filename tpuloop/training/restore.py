@@ -27,12 +27,6 @@ class _Place(NamedTuple):
 _HOST = _Place(on_device=False)
 
 
-class _Match(NamedTuple):
-    parameter: Tensor
-    group: dict[str, Any]
-    saved: Any  # its optimizer state in the checkpoint
-
-
 class Restore:
     """Making one reads and verifies the checkpoint, on all ranks. `apply` then loads it."""
 
@@ -131,13 +125,13 @@ class Restore:
         for key, place in self._places[name].items():
             held = parts.pop(key)  # so that the host's copy goes as soon as the device has one
             shape = self._tensors[key].shape
-            tensors[key] = (
-                self._layout.assemble(held, shape, place.like) if place.on_device else held[0]
-            )
+            if place.on_device:
+                held = [self._layout.assemble(held, shape, place.like)]
+            tensors[key] = held[0]
         return self._checkpoint.decode(self._trees[name], tensors.__getitem__, tensors.__getitem__)
 
-    def _match(self, name: str, optimizer: Optimizer, saved: Any) -> list[_Match]:
-        """Find each parameter's saved state by its name, since their order may have changed."""
+    def _match(self, name: str, optimizer: Optimizer, saved: Any) -> list[tuple[Tensor, Any, Any]]:
+        """Each parameter, its group and its saved state. They go by name: the order may change."""
         old_names = self._checkpoint.about(name)["names"]
         new_names: Any = entries.parameter_names(optimizer, self._state)
         if None in old_names or None in new_names:
@@ -154,7 +148,7 @@ class Restore:
         matches = []
         for parameter, label in zip(parameters_of(optimizer), new_names, strict=True):
             group = optimizer.param_groups[new_groups[label]]
-            matches.append(_Match(parameter, group, saved["state"].get(index_of[label], {})))
+            matches.append((parameter, group, saved["state"].get(index_of[label], {})))
         return matches
 
     def _load_optimizer(self, name: str, optimizer: Optimizer, saved: Any) -> None:
@@ -169,11 +163,11 @@ class Restore:
                 groups[number]["initial_lr"] = fresh[number]["initial_lr"]
 
         shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-        state = {index: match.saved for index, match in enumerate(matched) if match.saved}
+        state = {index: values for index, (_, _, values) in enumerate(matched) if values}
         optimizer.load_state_dict({**saved, "state": state | shared, "param_groups": groups})
 
         # torch has moved and cast the state to suit each parameter, which a fresh run does not do.
-        dtypes = [str(match.parameter.dtype) for match in matched]
+        dtypes = [str(parameter.dtype) for parameter in parameters_of(optimizer)]
         if sorted(self._checkpoint.about(name)["dtypes"]) == sorted(dtypes):
             for parameter, _, values in matched:
                 if values:

@@ -23,12 +23,6 @@ class Scalars(NamedTuple):
     losses: list[LossRecord]
     logged: dict[str, Any]  # through Engine.log
 
-    def joined(self, later: "Scalars") -> "Scalars":
-        return Scalars(self.losses + later.losses, self.logged | later.logged)
-
-    def weights(self) -> list[LossRecord]:
-        return [record._replace(values={}) for record in self.losses]
-
 
 def scalar(name: str, value: Any) -> Any:
     """A number or a detached tensor of one element, not yet read from the device."""

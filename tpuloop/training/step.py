@@ -38,7 +38,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(backend.device.type) if fp16 else None
         self.scalars = Scalars([], {})  # of the latest step
         self._rate: dict[str, Any] = {}
-        self._step: int | None = None  # the count when the open step began
+        self._step, self._is_open = 0, False  # the count when the latest step began
         self._round, self._has_stepped = 0, False
         self._step_optimizer: Callable[[Optimizer], None] | None = None
 
@@ -48,9 +48,9 @@ class Stepper:
         self._watchdog.phase(Phase.STEP)
         rate = self._state.optimizer.param_groups[0].get("lr", math.nan)
         self._rate = {"lr": rate.clone() if isinstance(rate, Tensor) else rate}
-        self._step = self._state.step
+        self._step, self._is_open = self._state.step, True
         yield
-        self._step = None
+        self._is_open = False
 
     def run(self, micro_batches: list[Packed]) -> None:
         """Call the engine's `update`, which calls `backward` and `optimizer_step` below."""
@@ -91,7 +91,7 @@ class Stepper:
         self._has_stepped = True
 
     def log(self, values: Mapping[str, Any]) -> None:
-        if self._step is None:
+        if not self._is_open:
             raise Error("log() works during a step: call it from loss, update or after_step")
         self.scalars.logged.update({name: scalar(name, value) for name, value in values.items()})
 
@@ -132,12 +132,10 @@ class Stepper:
 
     def seed_micro_batch(self, taken: int) -> None:
         """`taken` counts the micro-batches that this step has taken before."""
-        assert self._step is not None
         self._backend.seed(Purpose.MICRO_BATCH, self._step, taken, self._layout.replica)
 
     def device_seed(self, taken: int) -> int:
         """What `seed_micro_batch` gives the device."""
-        assert self._step is not None
         counters = self._step, taken, self._layout.replica
         return device_seed(self._backend.run_seed, Purpose.MICRO_BATCH, *counters)
 

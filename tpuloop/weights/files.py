@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from tpuloop.checkpoint.storage import Storage, open_storage
+from tpuloop.checkpoint.run_folder import open_storage
+from tpuloop.checkpoint.storage import Storage
 from tpuloop.errors import ConfigError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

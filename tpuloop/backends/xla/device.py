@@ -51,14 +51,11 @@ class XlaDevice(Device):
     def seed(self, seed: int) -> None:
         xm.set_rng_state(seed)
 
-    def sync(self) -> None:
-        torch_xla.sync()
-
-    def sync_after_user_code(self, tensors: Callable[[], list[Tensor]]) -> None:
+    def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
-        copies = private.plain_copies([tensor for tensor in tensors() if not tensor.is_cpu])
+        copies = private.plain_copies([t for t in exposed() if not t.is_cpu]) if exposed else []
         clones = [tensor.detach().clone() for tensor in copies]
-        self.sync()
+        torch_xla.sync()
         private.overwrite(copies, clones)
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:

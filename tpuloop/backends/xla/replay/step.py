@@ -62,16 +62,17 @@ class ReplayedUpdate:
             self._sums |= {parameter: torch.zeros_like(parameter) for parameter in fresh}
             torch_xla.sync()
 
-        scalars, used = None, set[int]()
+        losses, logged, used = list[Any](), dict[str, Any](), set[int]()
         for taken, batch in enumerate(micro_batches):
             add = functools.partial(self._add_to_sums, taken)
-            new, with_gradients = self._run("micro-batch", add, batch, taken)
-            scalars = new if scalars is None else scalars.joined(new)
+            scalars, with_gradients = self._run("micro-batch", add, batch, taken)
+            losses += scalars.losses
+            logged |= scalars.logged
             used |= with_gradients
-        assert scalars is not None
+        weights = pack([record._replace(values={}) for record in losses])
         step = functools.partial(self._step_from_sums, sorted(used))
-        self._run(("update", *sorted(used)), step, pack(scalars.weights()))
-        return scalars
+        self._run(("update", *sorted(used)), step, weights)
+        return scalars._replace(losses=losses, logged=logged)
 
     def _add_to_sums(self, taken: int, batch: Any) -> frozenset[int]:
         """Returns the numbers of the parameters that got a gradient."""
