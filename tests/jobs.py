@@ -128,9 +128,9 @@ def finish_saving():
 def is_sharded(tensor):
     """By torch's and torch_xla's own account."""
     if tensor.device.type == "xla":
-        from torch_xla.distributed.spmd import wrap_as_sharded_tensor
+        import torch_xla
 
-        return "devices=" in wrap_as_sharded_tensor(tensor).sharding_spec
+        return "devices=" in torch_xla._XLAC._get_xla_sharding_spec(tensor)
     return hasattr(tensor, "placements") and tensor.placements[0].is_shard()
 
 

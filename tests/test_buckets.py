@@ -17,7 +17,7 @@ import pytest
 from harness import assert_same, cli, fit, free_port, isolated, job, python, rows, start, until
 
 import tpuloop
-from tpuloop.checkpoint.storage import open_storage
+from tpuloop.checkpoint.run_folder import open_storage
 
 SERVERS = {
     "s3": "-m moto.server -H 127.0.0.1 -p {port}",

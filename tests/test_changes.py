@@ -6,6 +6,7 @@ import jobs
 import pytest
 import torch
 from harness import assert_same, assert_same_run, config, files, fit, rows
+from test_plain_loop import torchs_warmup_and_cosine
 
 import tpuloop
 
@@ -60,8 +61,7 @@ def test_another_thread_count_is_reported(stop_at_5, capsys):
 def test_the_built_in_schedule_follows_a_new_length_and_rate(capsys):
     fit()
     fit("train.steps=20", "optimizer.lr=0.1", "optimizer.weight_decay=0.3")
-    expected = [0.1 * (1 + math.cos(math.pi * (step - 3) / 17)) / 2 for step in range(12, 20)]
-    assert rates()[12:] == pytest.approx(expected)
+    assert rates()[12:] == pytest.approx(torchs_warmup_and_cosine(0.1, 3, 20)[12:])
     assert tpuloop.load("run")["optimizer"]["param_groups"][0]["weight_decay"] == 0.3
     assert capsys.readouterr().out.count("optimizer.lr was 0.02 and is now 0.1") == 1
 

@@ -21,6 +21,16 @@ def xla(**changes):
     return config(**{"device": "xla", "engine": None, "train__compile": True, **changes})
 
 
+def steps_that_ran_python(engine):
+    """Trains an engine that counts its `traces`, and returns the steps at which the count rose."""
+    steps, count = [], 0
+    for state in engine.steps():
+        if engine.traces > count:
+            steps.append(state.step)
+        count = engine.traces
+    return steps
+
+
 class Counted(jobs.Job):
     """Two parameter groups, an EMA, and views of the weights that were taken before training."""
 
@@ -86,20 +96,20 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
     def train():
         Counted(values, "run_dir=traced", "train.compile=false").fit()
         engine = Counted(values, "run_dir=straight")
-        model = engine.fit().model
+        traced, model = steps_that_ran_python(engine), engine.state.model
         for view in (model.state_dict(), engine.early_view):
             assert_same({k: v.cpu() for k, v in view.items()}, tpuloop.load("straight")["model"])
         if "shard" in case:
             moments = engine.state.optimizer.state[model.head.weight]
             tensors = model.head.weight, moments["exp_avg"]
             assert all(map(jobs.is_sharded, tensors))
-        return engine.traces
+        return traced
 
     env = {"CPU_NUM_DEVICES": devices}
-    accumulate = changes.get("train__accumulate", 1)
-    # Warm-up ends with the first trace of a third step, and the last step is traced as a check.
-    # Without accumulation step 1 does not count, because it also makes the optimizer's state.
-    assert isolated(train, env=env) == (3 * accumulate + 1 if accumulate > 1 else 5)
+    # Three steps warm up, and the last is a check. Without accumulation step 1 does not count,
+    # because its graph also makes the optimizer's state.
+    warm_up = [1, 2, 3] if "train__accumulate" in changes else [1, 2, 3, 4]
+    assert isolated(train, env=env) == [*warm_up, 12]
     error = 2e-3 if "bf16" in case else 2e-5
     assert_same(tpuloop.load("straight"), tpuloop.load("traced"), rtol=error, atol=error)
     for row, traced in zip(rows("straight"), rows("traced"), strict=True):
@@ -261,11 +271,10 @@ class Gradual(TwoPlayers):
 def test_a_custom_update_replays_and_follows_what_hooks_change():
     def train():
         Gradual(xla(train__steps=24), "run_dir=traced", "train.compile=false").fit()
-        engine = Gradual(xla(train__steps=24))
-        engine.fit()
-        return engine.traces
+        return steps_that_ran_python(Gradual(xla(train__steps=24)))
 
-    assert isolated(train) == 4 + 4 + 3 + 1
+    # It warms up at the start and after each change, and checks the last step.
+    assert isolated(train) == [1, 2, 3, 4, 9, 10, 11, 12, 17, 18, 19, 24]
     assert_same(tpuloop.load("run"), tpuloop.load("traced"), rtol=2e-5, atol=2e-5)
     assert [row["train/target"] for row in rows(having="train/target")] == list(range(24))
 

@@ -1,7 +1,6 @@
 """The engine against loops written out in plain PyTorch."""
 
 import copy
-import math
 import os
 
 import jobs
@@ -52,8 +51,30 @@ def points_loss(model, step):
     return F.cross_entropy(model(inputs), labels)
 
 
-def cosine(step):
-    return (step + 1) / 3 if step < 3 else (1 + math.cos(math.pi * ((step - 3) / 9))) / 2
+def logged_rates():
+    return [row["train/lr"] for row in rows(having="train/lr")]
+
+
+def at_logged_rates(optimizer):
+    """Follows the run's own rates to the bit. Another test holds them against torch's."""
+    rates = [*logged_rates(), 0.0]
+    for group in optimizer.param_groups:
+        group["lr"] = 1.0
+    return lr_scheduler.LambdaLR(optimizer, rates.__getitem__)
+
+
+def torchs_warmup_and_cosine(peak, warmup, total):
+    optimizer = optim.SGD([torch.zeros(1)], peak)
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 1 / warmup, total_iters=warmup - 1),
+        lr_scheduler.CosineAnnealingLR(optimizer, total - warmup),
+    ]
+    scheduler, rates = lr_scheduler.SequentialLR(optimizer, parts, [warmup]), []
+    for _ in range(total):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return rates
 
 
 def run_on(device, values):
@@ -64,13 +85,13 @@ def test_unshuffled_training_matches_a_plain_loop(device):
     values = config(**PLAIN, data__train__length=37)
     model = first_weights(values)
     optimizer = optim.AdamW(model.parameters(), lr=0.02)
-    history = plain_loop(model, optimizer, lr_scheduler.LambdaLR(optimizer, cosine), points_loss)
-
     on(device, run_on, values)
+    history = plain_loop(model, optimizer, at_logged_rates(optimizer), points_loss)
+
     error = 0 if device == "cpu" else 1e-5
     assert_same(tpuloop.load("run")["model"], model.state_dict(), rtol=0, atol=error)
     assert list(losses().values()) == pytest.approx([loss for loss, _ in history], rel=0, abs=error)
-    assert [row["train/lr"] for row in rows(having="train/lr")] == [lr for _, lr in history]
+    assert logged_rates() == pytest.approx(torchs_warmup_and_cosine(0.02, 3, 12), rel=1e-12)
 
 
 @pytest.mark.parametrize("accumulate", [2, 8])
@@ -79,13 +100,14 @@ def test_accumulation_with_unequal_token_counts_equals_one_large_batch(device, a
     values = config(**jobs.TOKENS, data__shuffle=False, train__accumulate=accumulate, optimizer=sgd)
     model = first_weights(values)
     optimizer = optim.SGD(model.parameters(), lr=0.3)
+    on(device, run_on, values)
+    assert logged_rates() == pytest.approx(torchs_warmup_and_cosine(0.3, 3, 12), rel=1e-12)
     history = plain_loop(
         model,
         optimizer,
-        lr_scheduler.LambdaLR(optimizer, cosine),
+        at_logged_rates(optimizer),
         lambda model, step: model(**batch_at(jobs.Tokens(), step))["loss"],
     )
-    on(device, run_on, values)
     assert_same(tpuloop.load("run")["model"], model.state_dict(), rtol=0, atol=1e-5)
     assert list(losses().values()) == pytest.approx([loss for loss, _ in history], abs=1e-5)
 
@@ -197,9 +219,7 @@ def test_a_plateau_scheduler_moves_on_periodic_evals_only(device):
         Flat(values).fit()
 
     on(device, check)
-    assert [row["train/lr"] for row in rows(having="train/lr")] == [0.02] * 6 + [0.01] * 4 + [
-        0.005
-    ] * 2
+    assert logged_rates() == [0.02] * 6 + [0.01] * 4 + [0.005] * 2
 
 
 def test_linear_decay_ends_at_its_final_factor():
