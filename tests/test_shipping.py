@@ -15,7 +15,7 @@ from tpuloop.config.schema import keys
 
 SETTINGS = """
 run_dir seed device engine init_from init_skip init_prefix resume_from model optimizer scheduler
-data.train data.eval data.batch_size data.workers data.shuffle data.collate
+data.train data.eval data.batch_size data.workers data.shuffle data.collate data.eval_collate
 train.steps train.epochs train.max_minutes train.accumulate train.clip_norm train.precision
 train.compile train.compile_cache
 eval.every_steps eval.every_epochs eval.batch_size eval.best eval.mode eval.patience

@@ -14,6 +14,7 @@ _HOMES = {
     "Checkpoints": "standalone",
     "ConfigError": "errors",
     "Engine": "engine",
+    "Error": "errors",
     "PadCollate": "data.padding",
     "State": "state",
     "WarmupDecay": "schedule",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
     from tpuloop.engine import Engine as Engine
     from tpuloop.errors import CheckpointError as CheckpointError
     from tpuloop.errors import ConfigError as ConfigError
+    from tpuloop.errors import Error as Error
     from tpuloop.schedule import WarmupDecay as WarmupDecay
     from tpuloop.standalone import Batches as Batches
     from tpuloop.standalone import Checkpoints as Checkpoints

@@ -33,7 +33,7 @@ from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
 from tpuloop.training import build, default_loss, launch, policy
 from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.evaluate import Evaluator, means
+from tpuloop.training.evaluate import EvalFailure, Evaluator, means
 from tpuloop.training.scalars import Loss
 from tpuloop.training.step import Stepper
 
@@ -58,9 +58,9 @@ class Engine:
 
     # The loop. Private names have two underscores, so that a subclass's own cannot replace them.
 
-    def __loop(self, feed: Feed, update: Update, hand_over: bool) -> Generator[State]:
+    def __loop(self, feed: Feed, hand_over: bool) -> Generator[State]:
         config, state, backend = self.config, self.state, self.__backend
-        stepper, reporter = self.__stepper, self.__reporter
+        stepper, update, reporter = self.__stepper, self.__update, self.__reporter
 
         with contextlib.closing(feed.steps(state, backend.to_device)) as steps:  # MpDeviceLoader
             going = state.step == 0 or self.__between_steps()  # a resume may owe an eval
@@ -72,7 +72,7 @@ class Engine:
                     if _overrides(self, "after_step"):
                         backend.seed(Purpose.AFTER_STEP, state.step)
                         self.after_step()
-                        backend.sync(state.tensors)
+                        self.__after_user_code()
                     elif update.needs_sync:
                         backend.sync()  # XLA runs the step here
 
@@ -86,7 +86,7 @@ class Engine:
                     self.__watchdog.phase(Phase.CALLER, bounded=False)
                     backend.seed(Purpose.BETWEEN_STEPS, state.step)
                     yield state
-                    backend.sync(state.tensors)
+                    self.__after_user_code()
                     going &= self.__between_steps()  # for what the caller has requested
 
             if going:  # a stream's last epoch is over
@@ -107,18 +107,28 @@ class Engine:
 
         decision = policy.decide(config.checkpoint, state, requests, checkpointer.is_saved)
         if decision.save:
-            self.__stepper.read()  # refuses a step whose loss is not finite, logged or not
-            self.__reporter.count_compiles("training")
-            checkpointer.save(state, self.__reporter.flush)  # every rank joins
-            self.__control.restart_save_timer()
+            self.__save()
         return decision.go_on
+
+    def __save(self) -> None:
+        self.__stepper.read()  # refuses a step whose loss is not finite, logged or not
+        self.__update.confirm()
+        self.__reporter.count_compiles("training")
+        self.__checkpointer.save(self.state, self.__reporter.flush)  # every rank joins
+        self.__control.restart_save_timer()
 
     def __evaluate(self) -> None:
         """Run the periodic eval if one is pending, or else the closing one."""
         state, periodic = self.state, self.state.progress.eval_pending
         assert self.__evaluator is not None
-        with self.__reporter.evaluating():
-            metrics = self.__evaluator.run(state, self.summarize, self.__control.interrupted)
+        try:
+            with self.__reporter.evaluating():
+                metrics = self.__evaluator.run(state, self.summarize, self.__control.interrupted)
+        except EvalFailure as failure:  # the steps so far are good, so keep them
+            if not self.__checkpointer.is_saved(state):
+                self.__save()
+            raise failure.error from failure.error.__cause__
+        self.__after_user_code()
         if metrics is None:  # a signal cut it short, so the next launch owes it
             return
         state.metrics = metrics
@@ -126,6 +136,11 @@ class Engine:
         if periodic and watches_metric(state.scheduler):
             state.scheduler.step(metrics[str(self.config.eval.best)])
         self.__reporter.eval(metrics)
+
+    def __after_user_code(self) -> None:
+        self.state.refresh()
+        self.__backend.sync(self.state.tensors)
+        self.__update.after_user_code()
 
     # Running
 
@@ -169,7 +184,9 @@ class Engine:
 
         Before `fit`, it uses the run's last checkpoint. Every rank must call it.
         """
-        feed = build.open_feed("dataset", dataset, (self.__feed or self.__load()).options)
+        feed = build.open_feed(
+            "dataset", dataset, (self.__feed or self.__load()).options.for_eval()
+        )
         self.__console.announce_compile("the eval")
         return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
 
@@ -205,6 +222,9 @@ class Engine:
         for batch in batches:
             self.backward(self.loss(batch))
         self.optimizer_step(self.state.optimizer)
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Sees the step's true gradients: reduced, averaged and unscaled, but not yet clipped."""
 
     def after_step(self) -> None:
         """Plain Python at every step. `state.step` is already raised."""
@@ -306,6 +326,7 @@ class Engine:
             control, console = self.__control, self.__console
             checkpointer.check_folder()
             feed = self.__build(config)
+            feed.audit(state)
             checkpointer.check_can_save(state)
             checkpointer.restore(state)
             build.check_schedule_length(state, console)
@@ -317,12 +338,13 @@ class Engine:
             state.progress.eval_pending &= self.__evaluator is not None
             self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
             self.__reporter.opening(about_resume)
-            update: Update = self.__stepper
+            self.__update: Update = self.__stepper
             if config.train.compile:
-                update = backend.device.compile(self.__stepper, state, console.say, console.warn)
+                compile_step = backend.device.compile
+                self.__update = compile_step(self.__stepper, state, console.say, console.warn)
             with control:
                 with contextlib.closing(self.__reporter), checkpointer.finishing_saves():
-                    yield from self.__loop(feed, update, hand_over)
+                    yield from self.__loop(feed, hand_over)
                 control.interrupted()  # a signal may have come during the last save
                 self.__reporter.closing(control.signal, checkpointer.latest)
         control.exit_if_signalled()
@@ -362,6 +384,8 @@ class Engine:
             is_default=not _overrides(self, "update"),
             micro_batch=lambda batch: self.backward(self.loss(batch)),
             optimizer_step=lambda: self.optimizer_step(state.optimizer),
+            before_optimizer_step=lambda optimizer: self.before_optimizer_step(optimizer),
+            owner=self,
         )
         self.__stepper = Stepper(config.train, state, backend, watchdog, hooks)
         with state.building():

@@ -71,6 +71,7 @@ class State:
         self.metrics: dict[str, float] = {}  # of the last eval, as in metrics.jsonl
         self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
         self.seconds = collections.defaultdict[str, float](float)  # by account, over all launches
+        self.inexact: list[str] = []  # why a resume may differ from a run that never stopped
         self.extras: dict[str, bytes] = {}  # the files of save_extras, on rank 0
 
         self.scheduler: Any = None
@@ -81,7 +82,7 @@ class State:
         self.as_built: dict[str, tuple[str, int]] = {}  # a parameter's checksum and version
         self._building = False
 
-        # Found once building ends, since each step needs them:
+        # Kept at hand by `refresh`, since each step needs them:
         self.optimizers: dict[str, Optimizer] = {}
         self.submodules: list[nn.Module] = []
         self.parameters: list[Tensor] = []  # those whose gradients the loop clears
@@ -135,6 +136,10 @@ class State:
         self._building = True
         yield
         self._building = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Find the optimizers, modules and parameters again: user code may have changed them."""
         self.optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
         self.submodules = list(dict.fromkeys(m for top in self.modules() for m in top.modules()))
         owned = [p for module in self.shared_modules() for p in module.parameters()]

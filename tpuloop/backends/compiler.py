@@ -15,6 +15,12 @@ class Update(Protocol):
 
     def run(self, micro_batches: list[Packed]) -> None: ...
 
+    def after_user_code(self) -> None:
+        """User code has run since the last step, and may have changed what the next one does."""
+
+    def confirm(self) -> None:
+        """Before a save: raise unless the steps so far were what the user's code says."""
+
 
 class UpdateHooks(NamedTuple):
     """An engine's `update`. The default one is `micro_batch` for each, then `optimizer_step`."""
@@ -23,6 +29,8 @@ class UpdateHooks(NamedTuple):
     is_default: bool
     micro_batch: Callable[[Any], None]
     optimizer_step: Callable[[], None]
+    before_optimizer_step: Callable[[Optimizer], None]
+    owner: Any  # the engine. It is only looked at, to notice changes to what its hooks read
 
 
 class Stepper(Update, Protocol):

@@ -101,6 +101,8 @@ class Header(pydantic.BaseModel):
     seconds: dict[str, float] = {}  # where the time has gone, over all launches
     config: dict[str, Any] = {}
     progress: Progress = Progress()
+    inexact: list[str] = []  # what is known not to resume exactly
+    scalars: dict[str, float] = {}  # of the latest step, in case it proves to be the last
 
 
 class Manifest(Header):

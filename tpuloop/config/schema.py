@@ -77,6 +77,7 @@ class Data(Section):
     workers: Natural | None = None
     shuffle: bool = True
     collate: Any = None
+    eval_collate: Any = None  # None: as `collate`. "default": the built-in one
 
 
 class Train(Section):

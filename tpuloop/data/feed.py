@@ -33,11 +33,16 @@ class FeedOptions(NamedTuple):
 
     config: Config
     collate: Collate | None
+    eval_collate: Collate | None
     workers: int
     pin_memory: bool
     eval_batch_size: int
     group: Group
     watchdog: Watchdog
+    warn: Callable[[str], None]  # says each text once, on rank 0
+
+    def for_eval(self) -> "FeedOptions":
+        return self._replace(collate=self.eval_collate)
 
 
 class Feed(abc.ABC):
@@ -71,6 +76,9 @@ class Feed(abc.ABC):
 
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:  # noqa: B027
         """Track what a resume needs beside the sample count. `saved` says what was per rank."""
+
+    def audit(self, state: State) -> None:  # noqa: B027
+        """Once all is built and tracked: warn of, or refuse, what a resume would not restore."""
 
     @abc.abstractmethod
     def train_source(self, size: int, state: State) -> Source:

@@ -61,17 +61,25 @@ class Builder:
 
         traits, chips = backend.device.traits, backend.layout.chips
         eval_size = config.eval.batch_size or config.data.batch_size // config.train.accumulate
+        collate = self._collate("data.collate", config.data.collate)
+        eval_collate = collate if config.data.eval_collate is None else None
+        if config.data.eval_collate not in (None, "default"):
+            eval_collate = self._collate("data.eval_collate", config.data.eval_collate)
         options = FeedOptions(
             config,
-            self._collate(),
+            collate,
+            eval_collate,
             workers=traits.default_workers if config.data.workers is None else config.data.workers,
             pin_memory=traits.pin_memory,
             eval_batch_size=math.ceil(eval_size / chips) * chips,
             group=backend.group,
             watchdog=watchdog,
+            warn=self._console.warn_once,
         )
         feed = open_feed("data.train", train_data, options)
-        eval_feed = None if eval_data is None else open_feed("data.eval", eval_data, options)
+        eval_feed = None
+        if eval_data is not None:
+            eval_feed = open_feed("data.eval", eval_data, options.for_eval())
         per_rank = {}
         if self._saved and self._saved.manifest.layout == backend.description:
             per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
@@ -117,10 +125,10 @@ class Builder:
         group.check_equal("the length of data.train", state.dataset_length)
         group.check_equal("what is tracked", sorted(state.entries()))
 
-    def _collate(self) -> Collate | None:
+    def _collate(self, key: str, node: Any) -> Collate | None:
         self._backend.seed(Purpose.BUILD_COLLATE)
-        built = targets.build(self._config.data.collate, "data.collate")
-        collate = None if built is None else targets.locate(built, "data.collate")
+        built = targets.build(node, key)
+        collate = None if built is None else targets.locate(built, key)
         on_pod = self._backend.layout.replicas < self._backend.group.size
         if isinstance(collate, PadCollate) and on_pod:
             collate = collate.longest_only()

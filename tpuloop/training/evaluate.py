@@ -19,6 +19,14 @@ Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
+class EvalFailure(Exception):
+    """All ranks have left an eval together because of `error`, so they can still save."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+
 class Evaluator:
     """Scores one dataset. Every rank must take part."""
 

@@ -57,6 +57,12 @@ class Stepper:
         batches = [batch.unpack() for batch in micro_batches]
         self.compute(lambda: self.hooks.update(self.micro_batches(batches, self.seed_micro_batch)))
 
+    def after_user_code(self) -> None:
+        """Nothing is kept from step to step, so nothing can go stale."""
+
+    def confirm(self) -> None:
+        """Every step has run the user's code."""
+
     def backward(self, result: Loss) -> None:
         if self._has_stepped:
             self._end_round()
@@ -80,6 +86,7 @@ class Stepper:
             self._divide_by_weight(parameters)
             if self.scaler:
                 self.scaler.unscale_(optimizer)
+            self.hooks.before_optimizer_step(optimizer)
             if self._config.clip_norm:
                 self._layout.clip(parameters, self._config.clip_norm)
             if self.scaler:

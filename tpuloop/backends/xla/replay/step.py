@@ -53,6 +53,12 @@ class ReplayedUpdate:
         else:
             self._stepper.scalars = self._accumulate(micro_batches)
 
+    def after_user_code(self) -> None:
+        pass
+
+    def confirm(self) -> None:
+        pass
+
     def _whole_step(self, batch: Any) -> None:
         self._stepper.hooks.update(self._stepper.micro_batches([batch], self._effects.seed))
 
