@@ -98,7 +98,8 @@ class Disk(Storage):
             _sync_folder(self._write(path, [data], "xb").parent)
 
     def append(self, path: str, data: bytes) -> None:
-        with self._failing("write", path), open(self.path / path, "ab") as file:
+        """Add to a file. One that is gone is not made again: it would lack its start."""
+        with self._failing("write", path), open(self.path / path, "ab", opener=_existing) as file:
             file.write(data)
 
     def remove(self, path: str) -> None:
@@ -133,6 +134,10 @@ class Disk(Storage):
             advice = ". Free some space, and run the same command again" if full else ""
             message = f"cannot {action} {self.url(path)}: {error.strerror}{advice}"
             raise StorageError(message) from error
+
+
+def _existing(path: str, flags: int) -> int:
+    return os.open(path, flags & ~os.O_CREAT)
 
 
 def _write_behind(file: IO[bytes], chunks: Sequence[Bytes]) -> None:
