@@ -31,7 +31,7 @@ endef
 # Once .venv has everything, it is updated as a whole, so that its parts still fit each other.
 AT_LEAST_DEMO := $(or $(wildcard .venv/installed),.venv/installed-demo)
 
-.PHONY: demo test test-current lint bench storm lock lock-check
+.PHONY: demo test test-current lint bench storm hunt lock lock-check
 
 demo: $(AT_LEAST_DEMO)
 	.venv/bin/python -m tpuloop.train configs/digits.yaml $$(.venv/bin/python -c \
@@ -54,6 +54,10 @@ bench: .venv-bench/installed
 
 storm: .venv/installed
 	.venv/bin/python tests/storm.py
+
+# 1,000 drawn jobs. ARGS takes --device xla, --jobs N, --first SEED, and --seed SEED to show one.
+hunt: .venv/installed
+	.venv/bin/python tests/hunt.py $(ARGS)
 
 # Renews every version. `make lock UPGRADE=` moves only what setup.py needs moved, and
 # `make lock UPGRADE="-P ruff"` one package too. No rule has a lock as its target, so that file

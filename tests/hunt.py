@@ -1,0 +1,221 @@
+"""Draws small jobs from seeds, and checks that each is exact, or else says that it is not.
+
+A resumed run must equal the straight one bit for bit. A replayed run must equal the traced one to
+rounding, and so must a plain loop, if the job has no randomness.
+
+`make hunt` runs the long form, and test_hunt.py a short one. `ARGS=--help` lists the options.
+"""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import os
+import pprint
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import assert_same, rows, saved_steps  # first, since it sets the environment
+
+# isort: split
+import hunt_menu as menu
+import torch
+from hunt_runs import PlainLoop, new_engine
+
+import tpuloop
+
+PROMISE = "will be bit-identical"
+# Rounding stays below a tenth of this, and one stale or skipped step is many times as much.
+ROUNDING = {"rtol": 1e-4, "atol": 3e-5}
+LONG = {"cpu": 1000, "xla": 100}
+COUNTED = "ran", "compared with the plain loop", "replayed", "refused", "inexact, and said so"
+
+
+class Refused(Exception):
+    """The run refused a habit that it may refuse, at the right moment."""
+
+
+class Outcome(NamedTuple):
+    state: dict
+    rows: list[dict]
+
+
+class Trained(NamedTuple):
+    outcome: Outcome
+    promised: dict[int, bool]  # by the step from which a launch resumed
+    replayed: bool
+
+
+@contextlib.contextmanager
+def stage(name):
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{name}: {type(error).__name__}: {error}") from error
+
+
+def train(job, launches, run_dir, show):
+    promised, start, first_forward = {}, 0, next(menu.FORWARDS)
+    for launch in launches:
+        output = run_launch(job, launch, run_dir, show)
+        if start:
+            promised.setdefault(start, PROMISE in output)
+        start = max(saved_steps(run_dir), default=0)
+        # Or a run that starts again from nothing would pass.
+        if not launch.abandoned:
+            assert start == (launch.stop_at or job.steps), f"the last checkpoint is at {start}"
+        elif launch.save_every < launch.stop_at:
+            assert start >= launch.save_every, f"the last checkpoint is at {start}"
+    forwards = next(menu.FORWARDS) - first_forward - 1
+
+    state = dict(tpuloop.load(run_dir))
+    for name in {"optimizer", "second"} & state.keys():  # the order of this table means nothing
+        state[name]["state"] = dict(sorted(state[name]["state"].items()))
+    if not job.save_frozen:  # what the checkpoint leaves out must be as it was built
+        state["model"] = menu.Net(job).state_dict() | state["model"]
+    return Trained(Outcome(state, rows(run_dir)), promised, forwards < job.steps * job.accumulate)
+
+
+def run_launch(job, launch, run_dir, show):
+    """Returns what it printed."""
+    engine, log = new_engine(job, launch, run_dir), run_dir.with_suffix(".log")
+    try:
+        with (
+            log.open("w", buffering=1) as file,
+            contextlib.redirect_stdout(file),
+            contextlib.redirect_stderr(file),
+        ):
+            engine.drive()
+    except tpuloop.Error as error:
+        for habit in job.habits:
+            if habit.may_be_refused and (habit.at or 1) - engine.state.step in (0, 1):
+                raise Refused(error) from error
+        raise
+    finally:
+        if show:
+            print(f"--- {run_dir.name}: {launch}\n{log.read_text()}")
+    return log.read_text()
+
+
+def assert_close(actual, expected):
+    """The metrics, the weights and the tracked values. An optimizer's state shows in those."""
+    steps = [[row["step"] for row in outcome.rows] for outcome in (actual, expected)]
+    assert steps[0] == steps[1], "there are rows for steps {} and {}".format(*steps)
+    for row, wanted in zip(actual.rows, expected.rows, strict=True):
+        assert_numbers_close(row, wanted, f"step {row['step']}")
+    for name in ("model", "ema", "knob"):
+        assert_numbers_close(actual.state.get(name, {}), expected.state.get(name, {}), name)
+
+
+def assert_numbers_close(actual, expected, where):
+    assert actual.keys() == expected.keys(), f"{where} has {list(actual)}, not {list(expected)}"
+    for key in expected:
+        pair = (torch.as_tensor(each[key]).double() for each in (actual, expected))
+        torch.testing.assert_close(
+            *pair, **ROUNDING, msg=lambda text, key=key: f"{where}: {key}: {text}"
+        )
+
+
+def assert_identical(job, resumed, straight):
+    outcomes = [resumed.rows, straight.rows]
+    if len({launch.eval_every for launch in job.launches}) > 1:  # compare the evals that both ran
+        ours, theirs = ({row["step"] for row in each if "eval/loss" in row} for each in outcomes)
+        assert job.steps in ours, "there is no closing eval"
+        outcomes = [
+            [row for row in each if "eval/loss" not in row or row["step"] in ours & theirs]
+            for each in outcomes
+        ]
+    for row, wanted in zip(*outcomes, strict=True):
+        assert row == wanted, f"{row} != {wanted}"
+    assert_same(resumed.state, straight.state)
+
+
+def check(job, folder, counts, show=False):
+    """Raises an AssertionError that names the comparison, if the job breaks the promise."""
+    whole = [dataclasses.replace(job.launches[-1], workers=0, save_every=None)]
+    with stage("the straight run"):
+        try:
+            straight = train(job, whole, folder / "straight", show)
+        except Refused as refusal:
+            counts["refused"] += 1
+            if show:
+                print(f"Refused: {refusal}")
+            return
+    counts["replayed"] += straight.replayed
+
+    outcomes = {"straight": straight.outcome}
+    if job.compile:
+        with stage("the traced run"):
+            traced = train(dataclasses.replace(job, compile=False), whole, folder / "traced", show)
+        outcomes = {"traced": traced.outcome, "replayed": straight.outcome}
+        with stage("replayed against traced"):
+            assert_close(straight.outcome, traced.outcome)
+    if not job.is_random:
+        plain = Outcome(*PlainLoop(job).train(whole[0].eval_every))
+        counts["compared with the plain loop"] += 1
+        for name, outcome in outcomes.items():
+            with stage(f"{name} against the plain loop"):
+                assert_close(outcome, plain)
+
+    with stage("the resumed run"):  # what the straight run took, this one may not refuse
+        resumed = train(job, job.launches, folder / "resumed", show)
+    with stage("resumed against straight"):
+        try:
+            assert_identical(job, resumed.outcome, straight.outcome)
+        except AssertionError:
+            if not owned_up(job, resumed.promised):
+                raise
+            counts["inexact, and said so"] += 1
+    if not any(habit.may_be_doubted for habit in job.habits):
+        assert all(resumed.promised.values()), "an exact resume did not say that it would be"
+
+
+def owned_up(job, promised):
+    """Whether the first resume that lost state from outside State kept from promising."""
+    for habit in job.habits:
+        later = [promise for step, promise in promised.items() if step >= (habit.at or 1)]
+        if habit.may_be_inexact and later and not later[0]:
+            return True
+    return False
+
+
+def hunt(device, seeds, show=False):
+    """Returns how many jobs met each check, and a report for each seed that failed."""
+    counts, failures = collections.Counter(), {}
+    memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    for seed in seeds:
+        job = menu.draw(seed, device)
+        counts["ran"] += 1
+        with tempfile.TemporaryDirectory(dir=memory) as folder:
+            try:
+                check(job, Path(folder), counts, show)
+            except Exception as error:
+                cause = traceback.format_exc() if show else " ".join(str(error).split())[:500]
+                failures[seed] = f"{device} seed {seed}: {cause}\n    {job}"
+                print(failures[seed], flush=True)
+    return counts, failures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=list(LONG), default="cpu")
+    parser.add_argument("--jobs", type=int, help=f"how many to draw, by default {LONG}")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seed", type=int, help="run this one again, and show its output")
+    options = parser.parse_args()
+
+    seeds = range(options.first, options.first + (options.jobs or LONG[options.device]))
+    if show := options.seed is not None:
+        seeds = [options.seed]
+        pprint.pprint(menu.draw(options.seed, options.device), width=100)
+    counts, failures = hunt(options.device, seeds, show)
+    print(f"Jobs on {options.device}:", *(f"{counts[name]:6} {name}" for name in COUNTED), sep="\n")
+    print(f"{len(failures):6} failed", *failures)
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
