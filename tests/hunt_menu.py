@@ -37,8 +37,11 @@ TORCH_SCHEDULERS = {
 class Net(nn.Module):
     def __init__(self, job):
         super().__init__()
+        # torch_xla has no backward pass for BatchNorm in eval mode, so there it needs no gradient.
+        self.norm_first = job.device == "xla" and any(type(h) is ChangeMode for h in job.habits)
         self.body = nn.Linear(6, 8, bias=not job.norm)
-        self.norm = nn.BatchNorm1d(8, eps=1e-2) if job.norm else nn.Identity()
+        norm = nn.BatchNorm1d(6 if self.norm_first else 8, eps=1e-2, affine=not self.norm_first)
+        self.norm = norm if job.norm else nn.Identity()
         self.dropout = nn.Dropout(0.25 if job.dropout else 0.0)
         self.middle = nn.Linear(8, 8)
         self.head = nn.Linear(8, 3)
@@ -51,8 +54,9 @@ class Net(nn.Module):
     def forward(self, x):
         if torch.is_grad_enabled():
             next(FORWARDS)
-        x = self.dropout(self.norm(self.body(x)).tanh())
-        return self.head(self.middle(x).tanh()) / self.temperature
+        x = self.body(self.norm(x)) if self.norm_first else self.norm(self.body(x))
+        x = self.middle(self.dropout(x.tanh()))
+        return self.head(x.tanh()) / self.temperature
 
 
 class Samples(torch.utils.data.Dataset):
@@ -210,7 +214,9 @@ class ReplaceAndForgetState(Replace):
 
 
 class ReplaceInTheModelAlone(Replace):
-    may_be_refused = True
+    """The optimizer keeps the old parameters, which no module of State holds any more."""
+
+    may_be_refused = may_be_inexact = may_be_doubted = True
 
     def tell_optimizers(self, run, successors):
         pass
