@@ -177,12 +177,21 @@ class PlainWarmupDecay:
             group["lr"] = base * factor
 
 
+def keep_biased_variance(norm, inputs, _):
+    """As torch_xla's BatchNorm does, with or without an engine. torch's keeps the unbiased one."""
+    if norm.training:
+        x = inputs[0].detach()
+        norm.running_var.data -= norm.momentum * (x.var(0) - x.var(0, correction=0))
+
+
 class PlainLoop:
     device = "cpu"
 
     def __init__(self, job):
         self.job, self.tracked, self.row = job, {}, {}
         model = menu.Net(job)
+        if job.norm and job.device == "xla":
+            model.norm.register_forward_hook(keep_biased_variance)
         optimizer, scheduler = new_optimizer(job, model), None
         if job.scheduler:
             schedulers = {"WarmupDecay": PlainWarmupDecay, **menu.TORCH_SCHEDULERS}
