@@ -33,11 +33,15 @@ from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
 from tpuloop.training import build, default_loss, launch, policy
 from tpuloop.training.checkpointer import Checkpointer
+from tpuloop.training.edits import Edits
+from tpuloop.training.eval_set import EvalSet
 from tpuloop.training.evaluate import EvalFailure, Evaluator, means
 from tpuloop.training.scalars import Loss
 from tpuloop.training.step import Stepper
 
 Module = TypeVar("Module", bound=nn.Module)
+
+_TOO_EARLY = "{} depends on the training data, which is not built yet: use it in a later hook"
 
 
 class _NotStarted:
@@ -67,7 +71,7 @@ class Engine:
             while going and (step := next(steps, None)):
                 with reporter.step(step.micro_batches), stepper.step():
                     update.run(step.micro_batches)  # self.update, or its replayed graph
-                    step_scheduler(state.scheduler)
+                    step_scheduler(state.scheduler, state.step + 1)
                     state.advance(step.cursor)  # the step count and the data position, at once
                     if _overrides(self, "after_step"):
                         backend.seed(Purpose.AFTER_STEP, state.step)
@@ -77,7 +81,7 @@ class Engine:
                         backend.sync()  # XLA runs the step here
 
                 if policy.log_is_due(config.log, state):
-                    reporter.train(stepper.read())  # the only wait for the device
+                    self.__log_step()  # the only wait for the device
                 if self.__evaluator and policy.is_due(config.eval, state):
                     state.progress.eval_pending = True
                 going = self.__between_steps()
@@ -96,12 +100,14 @@ class Engine:
     def __between_steps(self) -> bool:
         """Evaluate, agree and save. Returns whether another step follows."""
         config, state, checkpointer = self.config, self.state, self.__checkpointer
-        checkpointer.check(state)
+        checkpointer.check(state, self.__edits)
         if state.progress.eval_pending:
             self.__evaluate()
 
         requests = self.__control.agree()  # one answer on all ranks
         state.progress.finished = policy.finish(config.eval, state, requests)
+        if state.progress.finished:
+            self.__log_step()  # the last step is logged, however the run ends
         if self.__evaluator and policy.owes_closing_eval(state):
             self.__evaluate()
 
@@ -110,35 +116,51 @@ class Engine:
             self.__save()
         return decision.go_on
 
+    def __read_step(self) -> dict[str, float]:
+        """The latest step's row, unless it is logged already. A checkpoint carries it."""
+        if self.state.progress.unlogged is None:
+            self.state.progress.unlogged = self.__stepper.read()
+        return self.state.progress.unlogged
+
+    def __log_step(self) -> None:
+        if values := self.__read_step():
+            self.__reporter.train(values)
+            self.state.progress.unlogged = {}
+
     def __save(self) -> None:
-        self.__stepper.read()  # refuses a step whose loss is not finite, logged or not
+        self.__read_step()  # refuses a step whose loss is not finite, logged or not
         self.__update.confirm()
         self.__reporter.count_compiles("training")
-        self.__checkpointer.save(self.state, self.__reporter.flush)  # every rank joins
+        self.__checkpointer.save(
+            self.state, self.__edits, self.__reporter.flush
+        )  # every rank joins
         self.__control.restart_save_timer()
 
     def __evaluate(self) -> None:
         """Run the periodic eval if one is pending, or else the closing one."""
-        state, periodic = self.state, self.state.progress.eval_pending
-        assert self.__evaluator is not None
+        config, state = self.config.eval, self.state
+        periodic = state.progress.eval_pending
+        assert self.__evaluator and self.__eval_set
         try:
             with self.__reporter.evaluating():
                 metrics = self.__evaluator.run(state, self.summarize, self.__control.interrupted)
-        except EvalFailure as failure:  # the steps so far are good, so keep them
+            self.__after_user_code()
+            if metrics is None:  # a signal cut it short, so the next launch owes it
+                return
+            state.progress = policy.after_eval(config, state.progress, state.step, metrics)
+        except (EvalFailure, policy.UnknownMetric) as failure:  # all ranks are here, and can save
             if not self.__checkpointer.is_saved(state):
                 self.__save()
-            raise failure.error from failure.error.__cause__
-        self.__after_user_code()
-        if metrics is None:  # a signal cut it short, so the next launch owes it
-            return
-        state.metrics = metrics
-        state.progress = policy.after_eval(self.config.eval, state.progress, state.step, metrics)
+            error = failure.error if isinstance(failure, EvalFailure) else failure
+            raise error from error.__cause__
+        state.metrics, state.progress.eval_set = metrics, self.__eval_set.fingerprint
         if periodic and watches_metric(state.scheduler):
-            state.scheduler.step(metrics[str(self.config.eval.best)])
+            state.scheduler.step(metrics[str(config.best)])
         self.__reporter.eval(metrics)
 
     def __after_user_code(self) -> None:
         self.state.refresh()
+        self.__edits.check_structure()
         self.__backend.sync(self.state.tensors)
         self.__update.after_user_code()
 
@@ -184,9 +206,11 @@ class Engine:
 
         Before `fit`, it uses the run's last checkpoint. Every rank must call it.
         """
-        feed = build.open_feed(
-            "dataset", dataset, (self.__feed or self.__load()).options.for_eval()
-        )
+        if self.__feed is None:
+            self.__load()
+            self.__checkpointer.say_what_is_scored(self.state)
+        assert self.__feed is not None
+        feed = build.open_feed("dataset", dataset, self.__feed.options.for_eval())
         self.__console.announce_compile("the eval")
         return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
 
@@ -291,6 +315,8 @@ class Engine:
 
     @property
     def total_steps(self) -> int:
+        if self.state.total_steps == 0 == self.state.dataset_length:
+            raise ConfigError(_TOO_EARLY.format("total_steps") + ", or set train.steps")
         if self.state.known_steps is None:
             raise ConfigError("total_steps is not known for a stream: set train.steps")
         return self.state.known_steps
@@ -298,6 +324,8 @@ class Engine:
     @property
     def steps_per_epoch(self) -> int:
         """Rounded up: batches run across the ends of epochs."""
+        if self.state.dataset_length == 0:
+            raise ConfigError(_TOO_EARLY.format("steps_per_epoch"))
         if self.state.dataset_length is None:
             raise ConfigError("steps_per_epoch is not known for a stream")
         return math.ceil(self.state.dataset_length / self.config.data.batch_size)
@@ -327,6 +355,7 @@ class Engine:
             checkpointer.check_folder()
             feed = self.__build(config)
             feed.audit(state)
+            self.__edits = Edits(state, self, backend, console.warn)
             checkpointer.check_can_save(state)
             checkpointer.restore(state)
             build.check_schedule_length(state, console)
@@ -335,7 +364,8 @@ class Engine:
             trackers = build_trackers(config.log) if leads else []
 
             about_resume = checkpointer.claim(state)
-            state.progress.eval_pending &= self.__evaluator is not None
+            about_resume += self.__eval_set.follow(state) if self.__eval_set else []
+            state.progress.eval_pending &= self.__eval_set is not None
             self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
             self.__reporter.opening(about_resume)
             self.__update: Update = self.__stepper
@@ -349,16 +379,15 @@ class Engine:
                 self.__reporter.closing(control.signal, checkpointer.latest)
         control.exit_if_signalled()
 
-    def __load(self) -> Feed:
+    def __load(self) -> None:
         """Take the state of the run's last checkpoint, to look at. run_dir does not change."""
         config = self.config
         if launch.needs_processes(config):  # the devices belong to the ranks
             train = config.train.model_copy(update={"precision": "fp32"})
             config = config.model_copy(update={"device": "cpu", "train": train})
         with self.__connect(config):
-            feed = self.__build(config)
+            self.__build(config)
             self.__checkpointer.restore(self.state, training=False)
-        return feed
 
     @contextlib.contextmanager
     def __connect(self, config: Config) -> Iterator[None]:
@@ -379,8 +408,14 @@ class Engine:
         saved = self.__checkpointer.newest()
         builder = build.Builder(config, state, backend, self.__console, saved)
         watchdog.phase(Phase.BUILDING, bounded=False)
+
+        def update(batches: Sequence[Any]) -> None:
+            self.update(batches)
+            if _overrides(self, "update") or _overrides(self, "before_optimizer_step"):
+                state.refresh()  # so that the gradients of any new parameters are cleared
+
         hooks = UpdateHooks(
-            update=lambda batches: self.update(batches),
+            update=update,
             is_default=not _overrides(self, "update"),
             micro_batch=lambda batch: self.backward(self.loss(batch)),
             optimizer_step=lambda: self.optimizer_step(state.optimizer),
@@ -392,6 +427,7 @@ class Engine:
             feed, eval_feed = builder.feeds(self.build_dataset, watchdog)
             self.__feed = feed
             self.__evaluator = self.__new_evaluator(eval_feed, self.__score) if eval_feed else None
+            self.__eval_set = EvalSet(eval_feed) if eval_feed else None
             builder.model(self.build_model, self.place)
             builder.optimizer(self.build_optimizer, self.build_scheduler)
             if self.__stepper.scaler:

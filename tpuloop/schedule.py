@@ -1,13 +1,23 @@
 """The built-in learning-rate schedule, and what the loop needs to know about torch's."""
 
+import functools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, OneCycleLR, ReduceLROnPlateau, SequentialLR
+from torch.optim.lr_scheduler import (
+    LambdaLR,
+    LRScheduler,
+    OneCycleLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+)
 
 from tpuloop.errors import ConfigError
+
+_ENDS = ("T_max", "total_steps", "num_training_steps")
 
 
 class WarmupDecay(LRScheduler):
@@ -36,8 +46,10 @@ class WarmupDecay(LRScheduler):
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:
-        factor = self._factor(self.last_epoch)
-        return [base * factor for base in self.base_lrs]
+        factor, groups = self._factor(self.last_epoch), self.optimizer.param_groups
+        scheduled = [base * factor for base in self.base_lrs[: len(groups)]]
+        # As with torch's schedulers, a group that is added later keeps its own rate.
+        return scheduled + [group["lr"] for group in groups[len(scheduled) :]]
 
     def _factor(self, step: int) -> float:
         if step < self.warmup_steps:
@@ -89,8 +101,10 @@ def horizon(scheduler: Any) -> Horizon | None:
         return None if end is None else Horizon(end.argument, start + end.step)
     ends = [end for part in getattr(scheduler, "_schedulers", []) if (end := horizon(part))]
     if not isinstance(scheduler, WarmupDecay):
-        names = [name for name in ("T_max", "total_steps") if getattr(scheduler, name, None)]
-        ends += [Horizon(name, getattr(scheduler, name)) for name in names]
+        arguments = dict(getattr(scheduler, "__dict__", {}))
+        for function in arguments.get("lr_lambdas", []):  # Transformers' are partial functions
+            arguments |= getattr(function, "keywords", {})
+        ends += [Horizon(name, arguments[name]) for name in _ENDS if arguments.get(name)]
     return min(ends, key=lambda end: end.step, default=None)
 
 
@@ -102,10 +116,43 @@ def watches_metric(scheduler: Any) -> bool:
     return isinstance(scheduler, ReduceLROnPlateau)
 
 
-def step_scheduler(scheduler: Any) -> None:
-    """A scheduler that watches a metric is stepped by evals instead."""
-    if scheduler is not None and not watches_metric(scheduler):
+def step_scheduler(scheduler: Any, steps: int) -> None:
+    """After `steps` optimizer steps. A scheduler that watches a metric is stepped by evals."""
+    if scheduler is None or watches_metric(scheduler):
+        return
+    if not required_arguments(scheduler):
         scheduler.step()
+        return
+    scheduler.step(steps)
+    if hasattr(scheduler, "step_update"):  # timm's act on one of the two, by `t_in_epochs`
+        scheduler.step_update(steps)
+
+
+def required_arguments(scheduler: Any) -> list[str]:
+    """Those of a scheduler's `step` method."""
+    return _required(getattr(type(scheduler), "step", None))
+
+
+@functools.cache
+def _required(method: Any) -> list[str]:
+    parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
+    named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return [each.name for each in named if each.default is each.empty]
+
+
+def forget_best(scheduler: Any) -> None:
+    if watches_metric(scheduler):
+        scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+
+
+def follow_new_plan(scheduler: Any) -> None:
+    """A LambdaLR's functions are built afresh, but its next rate was saved from the old ones."""
+    if isinstance(scheduler, LambdaLR):
+        groups = scheduler.optimizer.param_groups
+        for number, function in enumerate(scheduler.lr_lambdas):
+            rate = scheduler.base_lrs[number] * function(scheduler.last_epoch)
+            if rate != scheduler.get_last_lr()[number]:
+                groups[number]["lr"] = rate
 
 
 def _parts(scheduler: Any, start: int = 0) -> Iterator[tuple[int, Any]]:

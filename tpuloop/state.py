@@ -53,6 +53,8 @@ class Progress(pydantic.BaseModel):
     best: Best | None = None
     periodic_best: Best | None = None  # patience ignores closing evals
     evals_since_best: int = 0
+    eval_set: list[float] = []  # a fingerprint of the data that these scores are of
+    unlogged: dict[str, float] | None = {}  # the latest step's row; None until it is read
 
 
 class State:
@@ -66,7 +68,7 @@ class State:
         self.total_steps = 0  # 0 until the data is built
         self.cursor = Cursor()
         self.epoch_before = 0  # before the latest step
-        self.dataset_length: int | None = None  # None for a stream
+        self.dataset_length: int | None = 0  # None for a stream, and 0 until it is built
         self.progress = Progress()
         self.metrics: dict[str, float] = {}  # of the last eval, as in metrics.jsonl
         self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
@@ -78,8 +80,15 @@ class State:
         self.tracked: dict[str, Any] = {}
         self.per_rank: set[str] = set()
         self.placed: list[nn.Module] = []  # on the device, whether or not they are tracked
-        self.arguments: dict[str, Any] = {}  # of optimizers and schedulers, as they were built
-        self.as_built: dict[str, tuple[str, int]] = {}  # a parameter's checksum and version
+        self.edits: dict[Any, Any] = {}  # what hooks have changed, that no state_dict holds
+        self.hooks_were_added = False
+        self.left_out: list[str] = []  # the frozen weights that are still as they were built
+
+        # How the job was built, for a resume to compare itself with:
+        self.arguments: dict[str, Any] = {}  # of optimizers and schedulers
+        self.groups: dict[str, list[list[Any]]] = {}  # optimizers' parameters, by name
+        self.first_values: dict[str, dict[str, str]] = {}  # checksums of buffers and the like
+        self.checksums: dict[str, str] = {}  # of the model's weights, if some may be left out
         self._building = False
 
         # Kept at hand by `refresh`, since each step needs them:
@@ -110,6 +119,7 @@ class State:
     def advance(self, cursor: Cursor) -> None:
         """Count one step, and move the data position past its samples."""
         self.step += 1
+        self.progress.unlogged = None
         self.epoch_before = self.epoch
         vars(self.cursor).update(vars(cursor))  # in place, since the cursor may be tracked
 
@@ -141,10 +151,13 @@ class State:
     def refresh(self) -> None:
         """Find the optimizers, modules and parameters again: user code may have changed them."""
         self.optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
-        self.submodules = list(dict.fromkeys(m for top in self.modules() for m in top.modules()))
-        owned = [p for module in self.shared_modules() for p in module.parameters()]
-        trained = [p for optimizer in self.optimizers.values() for p in parameters_of(optimizer)]
-        self.parameters = list(dict.fromkeys([*owned, *trained]))
+        self.submodules = _walk(self.modules())
+        shared = _walk(self.shared_modules()) if self.per_rank else self.submodules
+        tables = [module._parameters for module in shared]
+        found: list[Tensor] = [p for table in tables for p in table.values() if p is not None]
+        for optimizer in self.optimizers.values():
+            found += parameters_of(optimizer)
+        self.parameters = list({id(parameter): parameter for parameter in found}.values())
 
     def entries(self) -> dict[str, Any]:
         """Everything with a state_dict, by its name in a checkpoint."""
@@ -181,3 +194,15 @@ class State:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _walk(roots: list[nn.Module]) -> list[nn.Module]:
+    """Each module in `roots` once, in torch's order. It is much quicker than `Module.modules`."""
+    found: dict[int, nn.Module] = {}
+    pending: list[nn.Module | None] = [*reversed(roots)]
+    while pending:
+        module = pending.pop()
+        if module is not None and id(module) not in found:
+            found[id(module)] = module
+            pending += reversed(module._modules.values())
+    return list(found.values())

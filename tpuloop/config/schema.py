@@ -1,5 +1,9 @@
 """Every setting, with its type and default. docs/config.md explains them."""
 
+import dataclasses
+import enum
+import math
+import numbers
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -8,6 +12,8 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpuloop.errors import did_you_mean
+
+_MANY = 1000  # an array with this many values is data, and not a setting
 
 
 def _whole(value: Any) -> Any:
@@ -167,7 +173,7 @@ class Config(Section):
 
 
 def settings(section: Any) -> Any:
-    """A config as YAML can hold it. Objects that were passed in from Python go by name."""
+    """A config as YAML can hold it. Objects from Python that are not values go by name."""
     if isinstance(section, Section | dict):
         return {settings(key): settings(value) for key, value in dict(section).items()}
     if isinstance(section, list | tuple):
@@ -176,6 +182,14 @@ def settings(section: Any) -> Any:
         return section
     if hasattr(section, "__qualname__"):
         return f"{section.__module__}.{section.__qualname__}"
+    if hasattr(section, "tolist") and math.prod(getattr(section, "shape", [_MANY])) < _MANY:
+        return settings(section.tolist())  # NumPy's and torch's numbers
+    if dataclasses.is_dataclass(section):
+        return {f.name: settings(getattr(section, f.name)) for f in dataclasses.fields(section)}
+    if isinstance(section, set | frozenset):
+        return sorted(map(settings, section), key=repr)
+    if isinstance(section, enum.Enum | numbers.Number | range) or type(section).__name__ == "dtype":
+        return str(section)
     return f"<{type(section).__qualname__}>"
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -44,14 +45,15 @@ class Builder:
         self._config, self._state, self._backend = config, state, backend
         self._console, self._saved = console, saved
         self._position = saved.manifest if saved else Header(step=0)
-        self._checksums: dict[str, str] = {}
 
     def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, Feed | None]:
         """The training data and the eval data."""
         config, state, backend, warn = self._config, self._state, self._backend, self._console.warn
+        state.total_steps = config.train.steps or 0  # with train.epochs, the data will tell
         backend.seed(Purpose.BUILD_TRAIN_DATA)
         train_data = build("train")
         state.dataset_length = _length("data.train", train_data)
+        set_length(config, state, self._position)
         backend.seed(Purpose.BUILD_EVAL_DATA)
         eval_data = build("eval")
         if eval_data is None and config.eval.best:
@@ -84,20 +86,21 @@ class Builder:
         if self._saved and self._saved.manifest.layout == backend.description:
             per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
         feed.track(state, per_rank, warn)
-        set_length(config, state, self._position)
         return feed, eval_feed
 
     def model(self, build: Callable[[], Any], place: Callable[[nn.Module], nn.Module]) -> None:
         config, saved = self._config, self._saved
         self._backend.seed(Purpose.BUILD_MODEL)
         model = self._state.model = _expect("model", build(), nn.Module)
+        self._state.first_values["model"] = entries.first_values(model, self._backend)
         # A checkpoint without its frozen weights needs them from where they first came.
-        partial = saved is not None and bool(saved.about("model").get("frozen"))
+        about = saved.outline(saved.manifest.entries["model"].about) if saved else None
+        partial = bool(about and about.get("frozen"))
         if config.init_from and (saved is None or partial):
             init_from(model, config, self._console.say)
         if partial or not config.checkpoint.frozen:  # while it is whole, so any layout agrees
             for name, parameter in model.named_parameters(remove_duplicate=False):
-                self._checksums[name] = checksum(raw(parameter.detach().cpu().contiguous()))
+                self._state.checksums[name] = checksum(raw(parameter.detach().cpu().contiguous()))
         place(model).train()
 
     def optimizer(
@@ -114,13 +117,14 @@ class Builder:
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""
         state, group = self._state, self._backend.group
-        for name, parameter in state.model.named_parameters(remove_duplicate=False):
-            if name in self._checksums:  # any later change in place raises the version
-                state.as_built[name] = self._checksums[name], parameter._version
         for name, obj in state.entries().items():
             state.arguments.setdefault(name, arguments_of(obj))
+            if name not in state.first_values:
+                state.first_values[name] = entries.first_values(obj, self._backend)
         for name, optimizer in state.optimizers.items():
             _check_optimizer(name, optimizer, state, self._backend.device.type)
+            names = entries.parameter_names(optimizer, state)
+            state.groups[name] = entries.in_groups(names, optimizer.param_groups)
         set_length(self._config, state, self._position)  # now for the schedulers too
         group.check_equal("the length of data.train", state.dataset_length)
         group.check_equal("what is tracked", sorted(state.entries()))
@@ -233,6 +237,14 @@ def _check_scheduler(scheduler: Any, config: Eval) -> None:
         return
     if not all(hasattr(scheduler, name) for name in ("step", "state_dict", "load_state_dict")):
         raise ConfigError(f"scheduler should be a torch scheduler, not {type(scheduler).__name__}")
+    needs = schedule.required_arguments(scheduler)
+    counts = len(needs) == 1 and not re.search("metric|loss|score|val", needs[0])
+    wraps_plateau = schedule.watches_metric(getattr(scheduler, "lr_scheduler", None))  # timm's
+    if not schedule.watches_metric(scheduler) and ((needs and not counts) or wraps_plateau):
+        raise ConfigError(
+            f"scheduler: {type(scheduler).__name__}.step needs more than the step count, which is "
+            "all that it gets here. To follow a metric, use torch's ReduceLROnPlateau."
+        )
     if schedule.watches_metric(scheduler):
         if not config.best or not (config.every_steps or config.every_epochs):
             raise ConfigError(

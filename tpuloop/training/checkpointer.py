@@ -23,6 +23,7 @@ from tpuloop.state import Progress, State
 from tpuloop.training import entries
 from tpuloop.training.build import set_length
 from tpuloop.training.compatibility import Verdict, review
+from tpuloop.training.edits import Edits
 from tpuloop.training.restore import Restore, restore_counters
 
 _SHARED_DISK_LAG_S = 5
@@ -54,11 +55,12 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, state: State, on_commit: Callable[[], None]) -> None:
+    def save(self, state: State, edits: Edits, on_commit: Callable[[], None]) -> None:
         """Copy the state to host memory. A thread writes it while training goes on."""
         self.wait()  # for the last save, whose memory this one reuses
         self._watchdog.phase(Phase.COPYING)
         self._backend.sync()
+        edits.collect()
         header = entries.header(self._config, state, self._backend.description)
         items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
         copy = snapshot.take(items, self._backend.layout, self._group.rank)
@@ -69,11 +71,12 @@ class Checkpointer:
     def is_saved(self, state: State) -> bool:
         return self._saved == (state.step, state.progress)
 
-    def check(self, state: State) -> None:
+    def check(self, state: State, edits: Edits) -> None:
         """Raise the error of a save that has failed, or that is bound to."""
         self._writer.check()
         if state.step == self._first_step:  # hooks have now had a chance to change the state
             self._first_step = None
+            edits.collect()
             self.check_can_save(state)
 
     def check_can_save(self, state: State) -> None:
@@ -126,9 +129,12 @@ class Checkpointer:
 
         def read(checkpoint: Checkpoint) -> tuple[Verdict, Restore]:
             set_length(config, state, checkpoint.manifest)
-            verdict = review(checkpoint, config, state, backend.description)
+            verdict = review(checkpoint, config, state, backend.description, training)
             checkpoint.on_progress = self._watchdog.beat
-            return verdict, Restore(checkpoint, state, backend, training)
+            replanned = state.total_steps != checkpoint.manifest.total_steps or any(
+                change.key.startswith(("scheduler.", "params.")) for change in verdict.changes
+            )
+            return verdict, Restore(checkpoint, state, backend, training, replanned)
 
         checkpoint, (verdict, restore) = self._candidates.read_newest(read)
         for name, why in self._candidates.damaged.items():
@@ -140,6 +146,18 @@ class Checkpointer:
         for warning in verdict.warnings:
             self._console.warn(warning)
         self._restored = checkpoint, verdict
+
+    def say_what_is_scored(self, state: State) -> None:
+        run_dir = self._folder.url
+        if self.latest:
+            self._console.say(f"Scoring the checkpoint at step {state.step}: {self.latest}")
+        elif self._config.init_from:
+            self._console.say(f"Scoring the weights of init_from: {run_dir} has no checkpoint")
+        else:
+            self._console.warn(
+                f"there is no checkpoint in {run_dir}, so predict() scores the model as it was "
+                "built, untrained. Call fit() first, or check run_dir."
+            )
 
     def claim(self, state: State) -> list[str]:
         """Take the run folder over from earlier launches. Returns what to say about the resume."""

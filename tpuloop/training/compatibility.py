@@ -1,7 +1,9 @@
 """What has changed since a checkpoint, and whether the run can go on from it."""
 
 import fnmatch
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop import schedule
-from tpuloop.checkpoint.manifest import jsonable
+from tpuloop.checkpoint.manifest import Manifest, jsonable
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config, keys, settings
@@ -47,18 +49,26 @@ class Change(NamedTuple):
 
 class Verdict(NamedTuple):
     changes: list[Change]
-    promise: str | None  # None if there are warnings
+    promise: str | None  # None if the warnings say it all
     warnings: list[str]
 
 
-def review(checkpoint: Checkpoint, config: Config, state: State, layout: str) -> Verdict:
-    """Refuse what a resume cannot follow, and say what the other changes mean."""
+def review(
+    checkpoint: Checkpoint, config: Config, state: State, layout: str, training: bool
+) -> Verdict:
+    """Refuse what a resume cannot follow, and say what the other changes mean.
+
+    To only look at the weights, not `training`, the data need not be the same.
+    """
     saved, objects = checkpoint.manifest, state.entries()
     changes = list(differences("", saved.config, jsonable(settings(config))))
-    for problem in _problems(checkpoint, config, state, changes):
+    problems = _object_problems(checkpoint, config, state, changes)
+    if training:
+        problems = itertools.chain(_position_problems(saved, state, changes), problems)
+    for problem in problems:
         raise refusal(checkpoint, problem)
 
-    changes = [change for change in changes if change.key not in _UNREPORTED]
+    changes = [c for c in changes if c.key not in _UNREPORTED and not _was_not_recorded(c)]
     for change in _argument_changes(checkpoint, state):
         if not any(f"{known.key}.".startswith(f"{change.key}.") for known in changes):
             changes.append(change)
@@ -69,19 +79,30 @@ def review(checkpoint: Checkpoint, config: Config, state: State, layout: str) ->
     warnings = []
     for name in objects.keys() - saved.entries.keys():
         warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
-    for name in saved.entries.keys() - objects.keys():
+    for name in saved.entries.keys() - objects.keys() if training else ():
         warnings.append(f"the checkpoint has {name!r}, which is no longer tracked, and is dropped")
+    if changes and training and (overwritten := _overwritten(checkpoint, state)):
+        warnings.append(
+            f"{some(overwritten)} is now built with another value, but the checkpoint's is "
+            "restored over it, so that change has no effect. Set it in after_step, or keep it out "
+            "of the state_dict (for a buffer, with persistent=False)."
+        )
     evals_steer = bool(config.eval.patience) or schedule.watches_metric(state.scheduler)
-    words = promise([change.key for change in changes], bool(machine), evals_steer)
-    return Verdict(machine + changes, None if warnings else words, warnings)
+    inexact = list(dict.fromkeys([*saved.inexact, *state.inexact]))
+    words = promise([change.key for change in changes], bool(machine), evals_steer, inexact)
+    return Verdict(machine + changes, None if warnings and not inexact else words, warnings)
 
 
-def promise(changed: list[str], other_machine: bool, evals_steer: bool) -> str:
+def promise(
+    changed: list[str], other_machine: bool, evals_steer: bool, inexact: Sequence[str] = ()
+) -> str:
     """What a resume can promise. Evals steer a run that has patience or a plateau scheduler."""
-    inexact = [key for key in changed if not _keeps_results(key, evals_steer)]
-    if any(key not in _SAME_SAMPLES for key in inexact):
+    if inexact:
+        return f"Results may differ from a run that never stopped: {'; '.join(inexact)}."
+    changed = [key for key in changed if not _keeps_results(key, evals_steer)]
+    if any(key not in _SAME_SAMPLES for key in changed):
         return "All state is restored, and these changes take effect from here on."
-    if inexact or other_machine:
+    if changed or other_machine:
         return "All state is restored, and the same samples follow in the same order."
     return "Results will be bit-identical to a run that never stopped."
 
@@ -102,24 +123,28 @@ def changed_arguments(checkpoint: Checkpoint, state: State, name: str) -> Iterat
                 yield number, key
 
 
-def _problems(
-    checkpoint: Checkpoint, config: Config, state: State, changes: list[Change]
-) -> Iterator[str]:
-    saved, objects = checkpoint.manifest, state.entries()
+def _position_problems(saved: Manifest, state: State, changes: list[Change]) -> Iterator[str]:
     yield from (str(change) for change in changes if change.key in ("seed", "data.shuffle"))
     if saved.dataset_length != state.dataset_length:
         yield str(Change("the length of data.train", saved.dataset_length, state.dataset_length))
+    for name in state.entries().keys() & saved.entries.keys():
+        per_rank = saved.entries[name].per_rank
+        if per_rank != (name in state.per_rank):
+            then, today = _SCOPES[per_rank], _SCOPES[not per_rank]
+            yield f"the state of {name} was {then} and is now {today}, so it cannot follow"
+
+
+def _object_problems(
+    checkpoint: Checkpoint, config: Config, state: State, changes: list[Change]
+) -> Iterator[str]:
+    saved, objects = checkpoint.manifest, state.entries()
     for name in ("optimizer", "scheduler"):
         if (name in objects) != (name in saved.entries):
             yield f"the {name} was {'added' if name in objects else 'removed'}"
 
     for name, obj in objects.items():
-        entry = saved.entries.get(name)
-        if entry is None:
+        if name not in saved.entries:
             continue
-        if entry.per_rank != (name in state.per_rank):
-            then, today = _SCOPES[entry.per_rank], _SCOPES[not entry.per_rank]
-            yield f"the state of {name} was {then} and is now {today}, so it cannot follow"
         before, now = checkpoint.about(name).get("type"), entries.type_name(obj)
         if isinstance(obj, Optimizer | LRScheduler) and before != now:
             yield str(Change(f"the type of {name}", before, now))
@@ -136,8 +161,7 @@ def _problems(
 def _module_problems(checkpoint: Checkpoint, state: State, name: str) -> Iterator[str]:
     saved = checkpoint.outline(checkpoint.manifest.entries[name].trees[0])
     frozen = checkpoint.about(name).get("frozen", {})
-    built = {key: checksum for key, (checksum, _) in state.as_built.items()}
-    if other := [key for key, checksum in frozen.items() if built.get(key) != checksum]:
+    if other := [key for key, checksum in frozen.items() if state.checksums.get(key) != checksum]:
         yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
     current = {k: v for k, v in state_of(state.entries()[name]).items() if k not in frozen}
     if missing := [key for key in current if key not in saved]:
@@ -193,6 +217,23 @@ def _argument_changes(checkpoint: Checkpoint, state: State) -> Iterator[Change]:
                 first_groups.setdefault(key, group)
             for key, group in first_groups.items():
                 yield Change(f"{name}.{key}", before[group][key], now[group][key])
+
+
+def _overwritten(checkpoint: Checkpoint, state: State) -> list[str]:
+    names = []
+    for name, now in state.first_values.items():
+        if name in checkpoint.manifest.entries and name not in state.per_rank:
+            before = checkpoint.about(name).get("first values", {})
+            names += [
+                name + path for path, value in now.items() if before.get(path, value) != value
+            ]
+    return names
+
+
+def _was_not_recorded(change: Change) -> bool:
+    """Version 0.1 recorded NumPy numbers and the like by their type alone."""
+    unknown = isinstance(change.before, str) and re.fullmatch(r"<\w+>", change.before)
+    return bool(unknown) and change.now is not None and not str(change.now).startswith("<")
 
 
 def _keeps_results(key: str, evals_steer: bool) -> bool:

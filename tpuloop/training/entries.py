@@ -1,17 +1,24 @@
 """Describe a State to the checkpoint code, which knows only plain values."""
 
+import collections
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop.checkpoint.manifest import Header
+from tpuloop.backends import Backend
+from tpuloop.checkpoint.manifest import Header, checksum
+from tpuloop.checkpoint.slices import raw
 from tpuloop.checkpoint.snapshot import Item, state_of
 from tpuloop.config.schema import Config, settings
-from tpuloop.state import State, parameters_of
+from tpuloop.schedule import WarmupDecay
+from tpuloop.state import Cursor, State, parameters_of
+
+_SMALL = 2**16  # a buffer with more values is not a setting
 
 
 def header(config: Config, state: State, layout: str) -> Header:
@@ -26,6 +33,7 @@ def header(config: Config, state: State, layout: str) -> Header:
         seconds=state.seconds,
         config=settings(config),
         progress=state.progress.model_copy(deep=True),
+        inexact=state.inexact,
     )
 
 
@@ -41,26 +49,48 @@ def environment() -> dict[str, str]:
 def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
     found = {}
     for name, obj in state.entries().items():
-        saved = state_of(obj)
-        about = {"type": type_name(obj), "built": state.arguments.get(name)}
+        saved = _optimizer_state(obj) if isinstance(obj, Optimizer) else state_of(obj)
+        about: dict[str, Any] = {"type": type_name(obj), "built": state.arguments.get(name)}
+        if state.first_values.get(name):
+            about["first values"] = state.first_values[name]
         if isinstance(obj, Optimizer):
             about["names"] = parameter_names(obj, state)
             about["dtypes"] = [str(parameter.dtype) for parameter in parameters_of(obj)]
+            if state.groups[name] != in_groups(about["names"], obj.param_groups):
+                about["built groups"] = state.groups[name]
+        if isinstance(obj, WarmupDecay):
+            about["rates"] = obj.get_lr()  # the optimizer has others if a hook has set them
+        if name == "model" and state.edits:
+            about["edits"] = state.edits
         if name == "model" and not with_frozen:
-            about["frozen"] = _leave_out_frozen(saved, state.as_built)
+            about["frozen"] = {key: state.checksums[key] for key in state.left_out if key in saved}
+            for key in about["frozen"]:
+                del saved[key]
         on_host = _host_test(obj, saved, device_type)
         found[name] = Item(saved, on_host, name in state.per_rank, about)
     return found
 
 
-def parameter_names(optimizer: Optimizer, state: State) -> list[str | None]:
+def named_parameters(state: State) -> dict[str, Tensor]:
     """The model's names as they are, and other modules' behind their tracked name."""
-    names: dict[int, str] = {}
+    found: dict[str, Tensor] = {}
     for owner, obj in state.entries().items():
         if isinstance(obj, nn.Module):
             for name, parameter in obj.named_parameters():
-                names.setdefault(id(parameter), name if owner == "model" else f"{owner}/{name}")
+                found[name if owner == "model" else f"{owner}/{name}"] = parameter
+    return found
+
+
+def parameter_names(optimizer: Optimizer, state: State) -> list[Any]:
+    """None stands for a parameter that is in no module."""
+    names = {id(p): name for name, p in reversed(named_parameters(state).items())}
     return [names.get(id(parameter)) for parameter in parameters_of(optimizer)]
+
+
+def in_groups(labels: Iterable[Any], groups: list[dict[str, Any]]) -> list[list[Any]]:
+    """One label for each parameter, cut into an optimizer's groups."""
+    remaining = iter(labels)
+    return [[next(remaining) for _ in group["params"]] for group in groups]
 
 
 def type_name(obj: Any) -> str:
@@ -69,14 +99,50 @@ def type_name(obj: Any) -> str:
     return ("torch " if kind.__module__.startswith("torch.") else "") + kind.__qualname__
 
 
-def _leave_out_frozen(saved: Any, as_built: dict[str, tuple[str, int]]) -> dict[str, str]:
-    """Remove the parameters that a resume can build again. Returns their checksums."""
-    checksums = {}
-    for name, (checksum, version) in as_built.items():
-        if name in saved and not saved[name].requires_grad and saved[name]._version == version:
-            checksums[name] = checksum
-            del saved[name]
-    return checksums
+def first_values(obj: Any, backend: Backend) -> dict[str, str]:
+    """Checksums of the buffers and plain values that an object was built with.
+
+    A restore overwrites these, so a resume must tell a user who has changed one.
+    """
+    if isinstance(obj, Optimizer | LRScheduler | Cursor):
+        return {}
+    sums, tensors = {}, {}
+    for path, value in _leaves(state_of(obj), ""):
+        if isinstance(value, int | float | str):
+            sums[path] = checksum(repr(value).encode())
+        elif type(value) is Tensor and _is_small(value) and not backend.layout.is_sharded(value):
+            tensors[path] = value
+    for path, copy in zip(tensors, backend.device.read(list(tensors.values())), strict=True):
+        sums[path] = checksum(raw(copy.resolve_conj().contiguous()))
+    return sums
+
+
+def _is_small(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return is_dense and tensor.numel() <= _SMALL
+
+
+def _leaves(tree: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, Mapping) and depth < 3:
+        for key, item in tree.items():
+            yield from _leaves(item, f"{path}.{key}", depth + 1)
+    elif isinstance(tree, list | tuple) and all(type(item) in (int, float) for item in tree):
+        yield path, repr(tree)
+    else:
+        yield path, tree
+
+
+def _optimizer_state(optimizer: Optimizer) -> Any:
+    """torch's `state_dict` raises if a hook has taken a parameter with state out of its groups."""
+    whole, trained = optimizer.state, set(parameters_of(optimizer))
+    kept = {k: v for k, v in whole.items() if not isinstance(k, Tensor) or k in trained}
+    if len(kept) == len(whole):
+        return optimizer.state_dict()
+    optimizer.state = collections.defaultdict(dict, kept)
+    try:
+        return optimizer.state_dict()
+    finally:
+        optimizer.state = whole
 
 
 def _host_test(obj: Any, saved: Any, device_type: str) -> Callable[[Tensor], bool]:
@@ -86,6 +152,8 @@ def _host_test(obj: Any, saved: Any, device_type: str) -> Callable[[Tensor], boo
     if not isinstance(obj, Optimizer):
         return lambda tensor: False
     # Here all is on the CPU, so go by what torch does elsewhere: counters stay on the host.
+    if "state" not in saved:  # a wrapper's own format
+        return lambda tensor: not tensor.dim()
     parameters = parameters_of(obj)
     counters = {
         id(value)

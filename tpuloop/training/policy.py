@@ -11,6 +11,10 @@ from tpuloop.errors import ConfigError, did_you_mean
 from tpuloop.state import ENDLESS, Best, Finish, Progress, State
 
 
+class UnknownMetric(ConfigError):
+    """The eval does not give the metric that eval.best names."""
+
+
 class Decision(NamedTuple):
     save: bool
     go_on: bool
@@ -72,7 +76,7 @@ def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, 
     if config.best is None:
         return progress
     if config.best not in metrics:
-        raise ConfigError(
+        raise UnknownMetric(
             f"eval.best is {config.best}, but the eval gives {', '.join(metrics)}."
             + did_you_mean(config.best, metrics)
         )
@@ -103,6 +107,12 @@ def after_resume(config: Eval, saved: Progress, unfinished: bool, lengthened: bo
     if goes_on[progress.finished]:
         progress.finished = None
     return progress
+
+
+def after_new_eval_set(before: Progress) -> Progress:
+    """Nothing has been scored on it yet, and patience that ran out on the old one is back."""
+    finished = None if before.finished == "patience" else before.finished
+    return Progress(finished=finished, eval_pending=before.eval_pending, unlogged=before.unlogged)
 
 
 def _out_of_patience(config: Eval, progress: Progress) -> bool:

@@ -14,9 +14,13 @@ from tpuloop.checkpoint.read import Checkpoint, Ref
 from tpuloop.checkpoint.slices import Box
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Eval
-from tpuloop.errors import ConfigError, some
-from tpuloop.state import State, parameters_of
-from tpuloop.training import compatibility, entries, policy
+from tpuloop.errors import ConfigError
+from tpuloop.schedule import WarmupDecay, follow_new_plan
+from tpuloop.state import State
+from tpuloop.training import policy
+from tpuloop.training.compatibility import changed_arguments
+from tpuloop.training.edits.attributes import apply_edits
+from tpuloop.training.optimizer_state import OptimizerMatch, has_torchs_format, load_wrapper
 
 
 class _Place(NamedTuple):
@@ -31,12 +35,19 @@ class Restore:
     """Making one reads and verifies the checkpoint, on all ranks. `apply` then loads it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, state: State, backend: Backend, training: bool
+        self,
+        checkpoint: Checkpoint,
+        state: State,
+        backend: Backend,
+        training: bool,
+        replanned: bool,
     ) -> None:
+        """`replanned` says that the run's length or the scheduler's settings are new."""
         self._checkpoint, self._tensors = checkpoint, checkpoint.manifest.tensors
         self._state, self._objects = state, state.entries()
         self._backend, self._layout, group = backend, backend.layout, backend.group
-        self._trees = self._choose_trees(training)
+        self._trees, self._replanned = self._choose_trees(training), replanned
+        self._matches: dict[str, OptimizerMatch] = {}
         self._places: dict[str, dict[str, _Place]] = {}
         for name, tree in self._trees.items():
             planned = dict(self._plan(name, checkpoint.outline(tree)))
@@ -49,17 +60,24 @@ class Restore:
         group.all_or_none(lambda: checkpoint.verify(rest[group.rank :: group.size]))
 
     def apply(self) -> None:
+        apply_edits(self._state, self._checkpoint.about("model").get("edits", {}))
         # A scheduler comes after its optimizer, since it may set the rate.
         for name in sorted(self._trees, key=lambda n: isinstance(self._objects[n], LRScheduler)):
             obj, saved = self._objects[name], self._decode(name)
-            if isinstance(obj, Optimizer):
-                self._load_optimizer(name, obj, saved)
+            if name in self._matches:
+                self._matches[name].load(saved)
+            elif isinstance(obj, Optimizer):
+                changed = list(changed_arguments(self._checkpoint, self._state, name))
+                load_wrapper(obj, saved, changed)
+            elif isinstance(obj, LRScheduler):
+                self._load_scheduler(name, obj, saved)
             elif self._checkpoint.about(name).get("frozen"):
                 obj.load_state_dict(saved, strict=False)
             else:
                 obj.load_state_dict(saved)
             del saved
             self._backend.sync()
+        self._state.refresh()
 
     def _choose_trees(self, training: bool) -> dict[str, Any]:
         saved, group = self._checkpoint.manifest.entries, self._backend.group
@@ -79,12 +97,15 @@ class Restore:
 
     def _plan(self, name: str, saved: Any) -> Iterator[tuple[str, _Place]]:
         obj = self._objects[name]
-        if isinstance(obj, Optimizer):
-            for parameter, group, values in self._match(name, obj, saved):
+        if isinstance(obj, Optimizer) and has_torchs_format(saved):
+            match = self._matches[name] = OptimizerMatch(name, self._checkpoint, self._state, saved)
+            for number, parameters in enumerate(match.groups):
+                group = [*obj.param_groups, *saved["param_groups"][len(obj.param_groups) :]][number]
                 counts_on_device = group.get("capturable") or group.get("fused")
-                for ref, _ in _pairs(values, None):
-                    on_device = counts_on_device or not self._tensors[ref.key].host
-                    yield ref.key, self._like(parameter) if on_device else _HOST
+                for parameter in parameters:
+                    for ref, _ in _pairs(match.state_of(parameter, saved), None):
+                        on_device = counts_on_device or not self._tensors[ref.key].host
+                        yield ref.key, self._like(parameter) if on_device else _HOST
             return
         for ref, fresh in _pairs(saved, state_of(obj)):
             if obj is self._state.cursor:
@@ -130,48 +151,17 @@ class Restore:
             tensors[key] = held[0]
         return self._checkpoint.decode(self._trees[name], tensors.__getitem__, tensors.__getitem__)
 
-    def _match(self, name: str, optimizer: Optimizer, saved: Any) -> list[tuple[Tensor, Any, Any]]:
-        """Each parameter, its group and its saved state. They go by name: the order may change."""
-        old_names = self._checkpoint.about(name)["names"]
-        new_names: Any = entries.parameter_names(optimizer, self._state)
-        if None in old_names or None in new_names:
-            old_names, new_names = range(len(old_names)), range(len(new_names))
-        old_groups = dict(zip(old_names, _group_numbers(saved["param_groups"]), strict=True))
-        new_groups = dict(zip(new_names, _group_numbers(optimizer.param_groups), strict=True))
-        moved = {str(label) for label, _ in old_groups.items() ^ new_groups.items()}
-        if moved or len(saved["param_groups"]) != len(optimizer.param_groups):
-            problem = f"{name} has other parameter groups ({some(sorted(moved))})"
-            raise compatibility.refusal(self._checkpoint, problem)
-
-        indices = [index for group in saved["param_groups"] for index in group["params"]]
-        index_of = dict(zip(old_names, indices, strict=True))
-        matches = []
-        for parameter, label in zip(parameters_of(optimizer), new_names, strict=True):
-            group = optimizer.param_groups[new_groups[label]]
-            matches.append((parameter, group, saved["state"].get(index_of[label], {})))
-        return matches
-
-    def _load_optimizer(self, name: str, optimizer: Optimizer, saved: Any) -> None:
-        matched = self._match(name, optimizer, saved)
-        groups = optimizer.state_dict()["param_groups"]
-        fresh = [dict(group) for group in groups]
-        for group, old in zip(groups, saved["param_groups"], strict=True):
-            group.update({k: v for k, v in old.items() if k not in ("params", "param_names")})
-        for number, key in compatibility.changed_arguments(self._checkpoint, self._state, name):
-            groups[number][key] = fresh[number][key]
-            if key == "lr" and "initial_lr" in fresh[number]:
-                groups[number]["initial_lr"] = fresh[number]["initial_lr"]
-
-        shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
-        state = {index: values for index, (_, _, values) in enumerate(matched) if values}
-        optimizer.load_state_dict({**saved, "state": state | shared, "param_groups": groups})
-
-        # torch has moved and cast the state to suit each parameter, which a fresh run does not do.
-        dtypes = [str(parameter.dtype) for parameter in parameters_of(optimizer)]
-        if sorted(self._checkpoint.about(name)["dtypes"]) == sorted(dtypes):
-            for parameter, _, values in matched:
-                if values:
-                    optimizer.state[parameter].update(values)
+    def _load_scheduler(self, name: str, scheduler: Any, saved: Any) -> None:
+        """The optimizer's saved rate holds, as a hook may have set it, unless the plan is new."""
+        rates = [group.get("lr") for group in scheduler.optimizer.param_groups]
+        scheduler.load_state_dict(saved)
+        if isinstance(scheduler, WarmupDecay):
+            planned = self._checkpoint.about(name).get("rates", [])
+            for number, (now, then) in enumerate(zip(scheduler.get_lr(), planned, strict=False)):
+                if now == then:
+                    scheduler.optimizer.param_groups[number]["lr"] = rates[number]
+        elif self._replanned:
+            follow_new_plan(scheduler)
 
 
 def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> None:
@@ -190,10 +180,6 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
     state.metrics = dict(saved.progress.metrics)
     if "eval/examples" in state.metrics:
         state.metrics["eval/examples"] = int(state.metrics["eval/examples"])
-
-
-def _group_numbers(groups: list[dict[str, Any]]) -> list[int]:
-    return [number for number, group in enumerate(groups) for _ in group["params"]]
 
 
 def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Ref, Tensor | None]]:

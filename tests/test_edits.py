@@ -1,0 +1,329 @@
+"""All that hooks do to State's objects survives a resume, or the run says that it will not."""
+
+import functools
+import os
+
+import jobs
+import numpy as np
+import pytest
+import torch
+from harness import (
+    assert_same,
+    assert_same_run,
+    config,
+    isolated,
+    job,
+    on,
+    on_ranks,
+    rows,
+    saved_steps,
+)
+from test_plain_loop import PLAIN, points_loss
+from torch import nn, optim
+
+import tpuloop
+
+pytestmark = pytest.mark.core
+
+
+class Tempered(jobs.Net):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.temperature, self.flips, self.mix = 1.0, False, {"gain": 1.0}
+        self.register_buffer("shift", torch.zeros(3), persistent=False)
+
+    def forward(self, x):
+        logits = super().forward(-x if self.flips else x)
+        return self.mix["gain"] * logits / self.temperature + self.shift
+
+
+def new_head(state, classes=3):
+    state.model.head = nn.Linear(9, classes).to(state.model.shift.device)
+    state.optimizer.param_groups[0]["params"] = list(state.model.head.parameters())
+
+
+def add_blocks(state):
+    state.optimizer.add_param_group({"params": state.model.blocks.parameters(), "lr": 0.05})
+
+
+def add_scheduled_blocks(state):
+    add_blocks(state)
+    state.scheduler.base_lrs.append(0.05)
+
+
+def drop_bias(state):
+    state.optimizer.param_groups[0]["params"].pop()
+
+
+EDITS = {
+    "unfreeze": lambda state: state.model.head.bias.requires_grad_(True),
+    "freeze": lambda state: state.model.head.weight.requires_grad_(False),
+    "mode": lambda state: state.model.blocks.eval(),
+    "dropout": lambda state: setattr(state.model.blocks[1], "p", 0.6),
+    "float": lambda state: setattr(state.model, "temperature", 0.5),
+    "flag": lambda state: setattr(state.model, "flips", True),
+    "dict": lambda state: state.model.mix.update(gain=2.0),
+    "unsaved buffer": lambda state: state.model.shift[0].add_(1),
+    "group": add_blocks,
+    "scheduled group": add_scheduled_blocks,
+    "smaller group": drop_bias,
+    "new head": new_head,
+    "rate": lambda state: state.optimizer.param_groups[0].update(lr=0.3),
+    "base rate": lambda state: setattr(state.scheduler, "base_lrs", [0.1]),
+    "schedule": lambda state: setattr(state.scheduler, "final_factor", 0.5),
+}
+
+
+class Edited(jobs.Job):
+    """Trains the head's weight alone, until params.edit happens at step 5."""
+
+    def build_model(self):
+        model = Tempered(dropout=self.config.model.get("dropout", 0.2))
+        model.head.bias.requires_grad_(self.config.params["edit"] != "unfreeze")
+        return model
+
+    def build_optimizer(self, model):
+        return optim.AdamW(model.head.parameters(), lr=0.02)
+
+    def after_step(self):
+        if self.state.step == 5 and self.config.params["edit"]:
+            (EDITS | UNSAVABLE)[self.config.params["edit"]](self.state)
+        super().after_step()
+
+
+def in_launches(engine, values, stops=(5, 7)):
+    for stop in stops:
+        os.environ["FAULT"] = f"stop step {stop}"
+        assert engine(values).fit().step == stop
+    return engine(values).fit()
+
+
+def check_edit(device, edit):
+    values = config(device=device, engine=None, params={"edit": edit}, train__steps=9)
+    straight = Edited(values, f"run_dir=straight {edit}").fit()
+    resumed = in_launches(Edited, {**values, "run_dir": edit})
+    assert_same_run(f"straight {edit}", edit)
+    assert rows(edit) == rows(f"straight {edit}")
+    return straight, resumed
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_what_a_hook_changes_survives_two_resumes(edit, capsys):
+    check_edit("cpu", edit)
+    out, err = capsys.readouterr()
+    assert out.count("will be bit-identical") == 2 and "warning" not in err
+    Edited(config(engine=None, run_dir="unedited", params={"edit": None}, train__steps=9)).fit()
+    assert rows("unedited")[-1] != rows(edit)[-1]
+
+
+@pytest.mark.xla
+def test_edits_survive_on_xla():
+    edits = "unfreeze", "unsaved buffer", "group"
+    assert isolated(lambda: [check_edit("xla", edit)[1].step for edit in edits]) == [9] * 3
+
+
+def test_edits_survive_on_sharded_ranks():
+    name = job(engine="test_edits.Edited", params={"edit": "group"}, parallel__shard=True)
+    on_ranks(2, "train", name, "run_dir=straight").ok()
+    on_ranks(2, "train", name, env={"FAULT": "stop step 6"}).ok()
+    assert "will be bit-identical" in on_ranks(2, "train", name).ok().out
+    assert_same_run("straight", "run")
+
+
+def test_a_new_head_trains_as_in_a_plain_loop():
+    class Seeded(Edited):
+        def after_step(self):
+            torch.manual_seed(1)
+            super().after_step()
+
+    values = config(**PLAIN, engine=None, scheduler=None, params={"edit": "new head"})
+    values["data"]["train"]["length"], values["train"] = 37, {"steps": 9}
+    engine = Seeded({**values, "run_dir": "never-trained"})
+    engine.predict([0], lambda batch: batch)
+    plain = engine.state
+    for step in range(9):
+        plain.model.zero_grad()
+        points_loss(plain.model, step).backward()
+        plain.optimizer.step()
+        if step + 1 == 5:
+            torch.manual_seed(1)
+            new_head(plain)
+    assert_same(Seeded(values).fit().model.state_dict(), plain.model.state_dict())
+
+
+def test_a_value_that_is_now_built_differently_wins_over_the_hooks():
+    values = config(engine=None, params={"edit": "dropout"})
+    Edited(values, "train.steps=6").fit()
+    assert Edited(values, "train.steps=7").fit().model.blocks[1].p == 0.6
+    assert Edited(values, "model.dropout=0.1").fit().model.blocks[1].p == 0.1
+
+
+def add_hook(state):
+    state.model.head.register_forward_hook(lambda _module, _inputs, out: 2 * out)
+
+
+def replace_scheduler(state):
+    state.scheduler = tpuloop.WarmupDecay(state.optimizer, total_steps=20)
+
+
+UNSAVABLE = {
+    "wider head": functools.partial(new_head, classes=4),
+    "new optimizer": lambda state: setattr(state, "optimizer", optim.SGD(state.model.parameters())),
+    "activation": lambda state: state.model.blocks[0].__setitem__(1, nn.ReLU()),
+    "untrained head": lambda state: setattr(state.model, "head", nn.Linear(9, 3)),
+    "hook": add_hook,
+    "new scheduler": replace_scheduler,
+}
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [("wider head", r"now trains model\.head\.weight"), ("new optimizer", "was replaced")],
+)
+def test_training_what_no_resume_could_load_is_refused_when_it_begins(edit, message):
+    engine = Edited(config(engine=None, params={"edit": edit}, checkpoint__every_steps=2))
+    with pytest.raises(tpuloop.Error, match=message):
+        engine.fit()
+    assert engine.state.step == 5 and saved_steps() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        ("activation", "model.blocks.0.1"),
+        ("untrained head", "optimizer holds parameters that are no longer in the model"),
+        ("hook", "hooks were added to or removed from model.head"),
+        ("new scheduler", "state.scheduler was replaced"),
+    ],
+)
+def test_what_trains_well_but_cannot_be_restored_is_named_and_not_promised(edit, problem, capsys):
+    in_launches(Edited, config(engine=None, params={"edit": edit}), stops=[6])
+    out, err = capsys.readouterr()
+    assert err.count(problem) == 1 and "a resume will not be exact" in err
+    assert problem in out and "bit-identical" not in out
+
+
+class Annealed(jobs.Job):
+    def setup(self):
+        self.kl, self.weights, self.draws = 0.0, {"kl": 0.0}, np.random.default_rng(0)
+        self.teacher, self.calls, self.seen = nn.Linear(2, 2), 0, []
+
+    def loss(self, batch):
+        self.calls += 1
+        self.seen.append(1)
+        used = self.kl + self.weights["kl"] + self.teacher.bias.sum().item()
+        return super().loss(batch) * (1 + used)
+
+    @torch.no_grad()
+    def after_step(self):
+        what = self.config.params["what"]
+        if what == "kl":
+            self.kl = self.state.step / 10
+        elif what == "weights":
+            self.weights["kl"] += 0.1
+        elif what == "draws":
+            self.log(draw=self.draws.random())
+        elif what == "teacher":
+            self.teacher.bias.add_(0.1)
+        super().after_step()
+
+
+@pytest.mark.parametrize("what", ["kl", "weights", "draws", "teacher"])
+def test_untracked_state_on_the_engine_is_named_after_the_first_step(what, capsys):
+    values = config(engine=None, params={"what": what})
+    next(Annealed(values, "run_dir=first").steps())
+    assert f"self.{what} changes and is not tracked" in capsys.readouterr().err
+    in_launches(Annealed, values, stops=[5])
+    out = capsys.readouterr().out
+    assert f"may differ from a run that never stopped: self.{what} " in out
+    assert "bit-identical" not in out
+
+
+def test_counters_and_logs_on_the_engine_are_no_cause_for_doubt(capsys):
+    in_launches(Annealed, config(engine=None, params={"what": None}), stops=[5])
+    out, err = capsys.readouterr()
+    assert "will be bit-identical" in out and "not tracked" not in err
+
+
+class Cached(jobs.Net):
+    """Its length would be wrong without its table."""
+
+    length, table = 0, None
+
+    def forward(self, x):
+        if self.length < len(x):
+            self.length, self.table = len(x), torch.ones(len(x), 1)
+        return super().forward(x * self.table[: len(x)])
+
+
+def test_a_cache_is_built_again_and_not_half_restored(capsys):
+    values = config(model={"_target_": Cached})
+    tpuloop.Engine(values, "run_dir=straight").fit()
+    in_launches(tpuloop.Engine, values, stops=[5])
+    assert_same_run("straight", "run")
+    out, err = capsys.readouterr()
+    assert "warning" not in err and "no checkpoint holds the changes to model.table" in out
+
+
+class Blank:
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_tracked_object_that_saves_nothing_is_named(capsys):
+    class Tracks(jobs.Job):
+        def setup(self):
+            self.state.track("meter", Blank())
+
+    next(Tracks(config(engine=None)).steps())
+    assert "the tracked meter has an empty state_dict()" in capsys.readouterr().err
+
+
+def test_torchmetrics_sums_are_restored_and_its_lists_are_named(capsys):
+    torchmetrics = pytest.importorskip("torchmetrics")
+
+    class Measured(jobs.Job):
+        def setup(self):
+            self.mean = self.state.track("mean", torchmetrics.MeanMetric())
+            self.all = self.state.track("all", torchmetrics.CatMetric())
+
+        def after_step(self):
+            self.mean.update(float(self.state.step))
+            self.all.update(float(self.state.step))
+            super().after_step()
+
+    in_launches(Measured, config(engine=None, train__steps=8))
+    engine = Measured(config(engine=None))
+    engine.fit()
+    assert engine.mean.compute().item() == 6.5
+    err = capsys.readouterr().err
+    assert "all.value" in err and "state_dict() of mean" not in err
+
+
+class Teacher(jobs.Job):
+    def build_model(self):
+        model = super().build_model()
+        model.blocks.requires_grad_(False)
+        return model
+
+    def after_step(self):
+        self.state.model.blocks[0][0].bias.data.mul_(1 - 2**-23)
+        super().after_step()
+
+
+def test_a_frozen_weight_that_changes_through_data_is_saved(device):
+    def train(device):
+        values = config(device=device, engine=None, checkpoint__frozen=False, train__steps=8)
+        Teacher(values, "run_dir=straight").fit()
+        in_launches(Teacher, values, stops=[1, 5])
+        if device == "xla":
+            import torch_xla.debug.metrics as met
+
+            assert [name for name in met.counter_names() if name.startswith("aten::")] == []
+
+    on(device, train)
+    assert_same_run("straight", "run")
+    assert list(tpuloop.load("run")["model"]) == ["blocks.0.0.bias", "head.weight", "head.bias"]

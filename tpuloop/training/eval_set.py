@@ -1,0 +1,89 @@
+"""Tell one eval set from another, so that a new one is not judged by the old one's best score."""
+
+import contextlib
+import functools
+import math
+import os
+import zlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tpuloop.config.schema import settings
+from tpuloop.data.feed import Feed
+from tpuloop.data.indexed import EvalSource, IndexedFeed
+from tpuloop.errors import Error
+from tpuloop.schedule import forget_best
+from tpuloop.state import State
+from tpuloop.training import policy
+from tpuloop.trees import fields_of
+
+_SAMPLES = 16
+
+
+class EvalSet:
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+
+    @functools.cached_property
+    def fingerprint(self) -> list[float]:
+        """A few numbers that depend on the examples. Every rank must ask, and gets rank 0's."""
+        group = self._feed.options.group
+        return group.broadcast(self._measure() if group.rank == 0 else None)
+
+    def follow(self, state: State) -> list[str]:
+        """On a resume, forget the scores of any other set. Returns what to say about that."""
+        scored = state.progress.eval_set
+        if not scored or _is_same(scored, self.fingerprint):
+            return []
+        state.progress, state.metrics = policy.after_new_eval_set(state.progress), {}
+        forget_best(state.scheduler)
+        return ["  The eval set has changed, so the best score and patience start afresh."]
+
+    def _measure(self) -> list[float]:
+        """A stream is not read: its settings stand in for it."""
+        data = self._feed.options.config.data
+        collate = _number(repr(settings(data.eval_collate)))
+        if not isinstance(self._feed, IndexedFeed):
+            return [_number(repr(settings(data.eval))), collate]
+        numbers = [float(len(self._feed.dataset)), collate]
+        with contextlib.suppress(Error):  # the eval itself reports a sample that cannot be read
+            samples = self._read()
+            if _is_same(samples, self._read()):  # or they are random, and would tell nothing
+                numbers += samples
+        return numbers
+
+    def _read(self) -> list[float]:
+        feed, length = self._feed, len(self._feed.dataset)
+        source = EvalSource(feed.dataset, 1, feed.options.config.seed, collate=list)
+        starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
+        with contextlib.closing(feed.fetch(source, starts, _stay)) as samples:
+            return [_number(sample.unpack()[0]) for sample in samples]
+
+
+def _is_same(first: list[float], second: list[float]) -> bool:
+    """To rounding, since another machine may decode or resize an image a little differently."""
+    pairs = zip(first, second, strict=False)
+    return all(math.isclose(*pair, rel_tol=1e-5, abs_tol=1e-5) for pair in pairs)
+
+
+def _stay(batches: Iterator[list[Tensor]], _rows: int, _ahead: bool) -> Generator[list[Tensor]]:
+    yield from batches
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        value = torch.tensor(np.array(value, dtype=np.float64))
+    if isinstance(value, Tensor) and not value.is_complex() and not value.is_sparse:
+        values = value.detach().flatten().double().nan_to_num(0, 0, 0)
+        weights = torch.linspace(1, 2, len(values), dtype=torch.float64)  # so that order counts
+        return (values @ weights).item() / max(len(values), 1)
+    if isinstance(value, int | float):
+        return float(value) if math.isfinite(value) else 0.0
+    if isinstance(value, str) and not os.path.isabs(value):  # data may move
+        return zlib.crc32(value.encode(errors="replace")) % 1000 / 10
+    items = list((fields_of(value) or {}).values())
+    return sum(_number(item) * (1 + place / len(items)) for place, item in enumerate(items))
