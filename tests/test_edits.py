@@ -203,15 +203,19 @@ def test_what_trains_well_but_cannot_be_restored_is_named_and_not_promised(edit,
     assert problem in out and "bit-identical" not in out
 
 
+def strength(engine):
+    return engine.beta
+
+
 class Annealed(jobs.Job):
     def setup(self):
         self.kl, self.weights, self.draws = 0.0, {"kl": 0.0}, np.random.default_rng(0)
-        self.teacher, self.calls, self.seen = nn.Linear(2, 2), 0, []
+        self.teacher, self.calls, self.seen, self.beta = nn.Linear(2, 2), 0, [], 0
 
     def loss(self, batch):
         self.calls += 1
         self.seen.append(1)
-        used = self.kl + self.weights["kl"] + self.teacher.bias.sum().item()
+        used = self.kl + self.weights["kl"] + strength(self) + self.teacher.bias.sum().item()
         return super().loss(batch) * (1 + used)
 
     @torch.no_grad()
@@ -219,6 +223,8 @@ class Annealed(jobs.Job):
         what = self.config.params["what"]
         if what == "kl":
             self.kl = self.state.step / 10
+        elif what == "beta":
+            self.beta = self.state.step
         elif what == "weights":
             self.weights["kl"] += 0.1
         elif what == "draws":
@@ -228,7 +234,7 @@ class Annealed(jobs.Job):
         super().after_step()
 
 
-@pytest.mark.parametrize("what", ["kl", "weights", "draws", "teacher"])
+@pytest.mark.parametrize("what", ["kl", "beta", "weights", "draws", "teacher"])
 def test_untracked_state_on_the_engine_is_named_after_the_first_step(what, capsys):
     values = config(engine=None, params={"what": what})
     next(Annealed(values, "run_dir=first").steps())

@@ -74,6 +74,8 @@ class Engine:
                     step_scheduler(state.scheduler, state.step + 1)
                     state.advance(step.cursor)  # the step count and the data position, at once
                     if _overrides(self, "after_step"):
+                        if policy.is_due(config.checkpoint, state):
+                            update.confirm()  # before the hook changes what the step has read
                         backend.seed(Purpose.AFTER_STEP, state.step)
                         self.after_step()
                         self.__after_user_code()

@@ -56,6 +56,10 @@ class Device:
         if self.type == "cuda":
             torch.cuda.manual_seed(seed)
 
+    def generator_state(self) -> object:
+        """Changes whenever the device's own generator draws a number."""
+        return torch.cuda.get_rng_state().tolist() if self.type == "cuda" else None
+
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         """Run what has been traced. An eager device has run it all already."""
 

@@ -134,6 +134,13 @@ class Stepper:
             self._layout.share_buffers(self._state.shared_modules())
         return result
 
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Goes around a `compute` that does not count, also between steps."""
+        kept, self._is_open = (self.scalars, self._is_open), True
+        yield
+        self.scalars, self._is_open = kept
+
     def micro_batches(self, batches: list[Any], seed: Callable[[int], None]) -> Sequence[Any]:
         return _MicroBatches(batches, self._backend, seed)
 

@@ -51,6 +51,9 @@ class XlaDevice(Device):
     def seed(self, seed: int) -> None:
         xm.set_rng_state(seed)
 
+    def generator_state(self) -> object:
+        return xm.get_rng_state()
+
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
         copies = private.plain_copies([t for t in exposed() if not t.is_cpu]) if exposed else []

@@ -3,6 +3,7 @@
 import collections
 import dis
 import inspect
+import itertools
 import pickle
 import random
 import types
@@ -19,12 +20,14 @@ from tpuloop.state import State
 from tpuloop.trees import map_leaves
 
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_USES_OF_SELF = (*_LOADS, "STORE_ATTR", "LOAD_SUPER_ATTR", "COPY", "DUP_TOP")  # `+=` copies it
 
 
 class Untracked:
     def __init__(self, engine: Any, state: State) -> None:
         self._engine, self._state = engine, state
-        self._built = {name: self._signature(name) for name in _names_read(type(engine))}
+        self._built = {name: self._signature(name) for name in _names_read(engine)}
         self._empty = [
             name
             for name, obj in state.tracked.items()
@@ -51,7 +54,9 @@ class Untracked:
         """What changes when the attribute does. None if it is saved, or is no kind of state."""
         value = inspect.getattr_static(self._engine, name, None)
         state = self._state
-        if any(value is obj for obj in [*state.entries().values(), *state.tensors()]):
+        if value is None or any(value is obj for obj in state.entries().values()):
+            return None
+        if isinstance(value, Tensor) and any(value is tensor for tensor in state.tensors()):
             return None
         if isinstance(value, _GENERATORS):
             is_torchs = isinstance(value, torch.Generator)
@@ -74,25 +79,28 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.number | Tensor)
 
 
-def _names_read(engine_class: type) -> set[str]:
-    """The attributes that a subclass's code uses, other than only to count in them."""
-    names = set()
+def _names_read(engine: Any) -> set[str]:
+    """The attributes that may steer training: all that the subclass uses, except to count in."""
+    read, counted, handed_on = set(), set(), False
+    for function in _methods(type(engine)):
+        steps = list(_instructions(function.__code__))
+        loads = collections.Counter(step.argval for step in steps if step.opname in _LOADS)
+        stores = collections.Counter(step.argval for step in steps if step.opname == "STORE_ATTR")
+        read |= set(loads - stores)
+        counted |= set(loads & stores)
+        for step, following in itertools.pairwise(steps):
+            is_self = step.opname.startswith("LOAD_FAST") and step.argval == "self"
+            handed_on |= is_self and following.opname not in _USES_OF_SELF
+    # A function that is given the engine may read anything.
+    return read | (set(vars(engine)) - counted if handed_on else set())
+
+
+def _methods(engine_class: type) -> Iterator[types.FunctionType]:
     for kind in engine_class.__mro__:
-        if kind.__module__ in ("tpuloop.engine", "builtins"):
-            continue
-        for member in vars(kind).values():
-            function = inspect.unwrap(getattr(member, "fget", member)) if _is_code(member) else None
+        for member in vars(kind).values() if kind.__module__ != "tpuloop.engine" else ():
+            function = member.fget if isinstance(member, property) else member
             if isinstance(function, types.FunctionType):
-                uses = collections.Counter[str]()
-                for step in _instructions(function.__code__):
-                    if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                        uses[step.argval] += -1 if step.opname == "STORE_ATTR" else 1
-                names |= {name for name, balance in uses.items() if balance > 0}
-    return names
-
-
-def _is_code(member: Any) -> bool:
-    return isinstance(member, types.FunctionType | property)
+                yield inspect.unwrap(function)
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
