@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from tpuloop.backends.device import Device
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
-from tpuloop.errors import ConfigError
+from tpuloop.errors import ConfigError, Error
+
+
+class OutOfStep(Error):
+    """Ranks that share a model's weights did not run the same parts of it."""
 
 
 class Layout:
@@ -44,6 +48,13 @@ class Layout:
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+
+    def leaves(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The tensors to which a backward pass gives these parameters' gradients."""
+        return parameters
+
+    def end_passes(self) -> None:
+        """All ranks call this after their passes, even failed ones, and before any other talk."""
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Leave each gradient as its mean over the replicas."""

@@ -18,10 +18,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpuloop.backends.device import Device
 from tpuloop.backends.layout import move
+from tpuloop.backends.lockstep import Lockstep
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
-from tpuloop.errors import ConfigError
+from tpuloop.errors import ConfigError, Error
 
 
 class _Root(nn.Module):
@@ -58,6 +59,7 @@ class Sharded(Replicated):
         self._mesh = DeviceMesh.from_group(members, device.type)
         self._roots: list[Any] = []
         self._units: list[Any] = []
+        self._lockstep = Lockstep()
 
     def place(self, module: nn.Module) -> None:
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
@@ -71,8 +73,10 @@ class Sharded(Replicated):
         scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
         blocks = list(_blocks(module, _uses(module)))
         root: Any = _Root(module)
+        names = {inner: name for name, inner in module.named_modules()}
         for unit in [*blocks, root]:
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
+            self._lockstep.add(names.get(unit, type(module).__name__), unit)
         for scalar in scalars:
             scalar.data = scalar.data.to(self.device.torch_device)
 
@@ -95,11 +99,22 @@ class Sharded(Replicated):
             loss = root(loss.clone)
         loss.backward()
 
+    def leaves(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [p for p in parameters if not isinstance(p, DTensor)] + self._lockstep.gathered()
+
+    def end_passes(self) -> None:
+        self._lockstep.finish()
+
     def release(self) -> None:
         for unit in self._units:
             unit.reshard()
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        if any(whole.grad is not None for whole in self._lockstep.gathered()):
+            raise Error(
+                "with parallel.shard, loss.backward() leaves gradients that no shard gets: "
+                "call self.backward(loss)"
+            )
         self.release()  # gathered weights would go stale at the optimizer's step
         super().reduce_gradients([p for p in parameters if not isinstance(p, DTensor)])
 

@@ -1,29 +1,46 @@
 """The default loss and metrics: for (inputs, labels), and for a model that takes a mapping."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tpuloop.backends.layout import OutOfStep
 from tpuloop.errors import Error
+from tpuloop.process import warn
 from tpuloop.training.scalars import Loss
-from tpuloop.trees import map_leaves
+from tpuloop.trees import fields_of, map_leaves, pack, rebuild
 
 UNSCORED = -100  # the label that torch and Transformers leave out of a loss
+_SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)  # the types that can hold it
+
+_PADDING = (
+    "the eval's last batch has padding rows, and {}, so they may count in the model's own loss. "
+    "Choose an eval.batch_size that divides the eval set, or override Engine.metrics."
+)
+_warn_once = functools.cache(warn)  # on the rank that has the padding, which need not be rank 0
 
 
-def loss(model: nn.Module, batch: Any) -> Loss:
+def loss(
+    model: nn.Module, batch: Any, note_scored: Callable[[Tensor, Tensor], None] = lambda *_: None
+) -> Loss:
+    """With one label a sample this is a bare tensor, and `note_scored` is told which count."""
     if isinstance(batch, Mapping):
-        mean, labels = _own_loss(model(**batch)), _class_labels(batch.get("labels"))
-        labels = None if labels is None else _targets(model, labels)
+        mean, given = _own_loss(model(**batch)), batch.get("labels")
     else:
-        logits, labels = _classify(model, batch, "loss")
-        mean, labels = F.cross_entropy(logits, labels), _class_labels(labels)
-    if labels is None or labels.dim() < 2:
+        logits, given = _classify(model, batch, "loss")
+        mean = F.cross_entropy(logits, given)
+    if not (isinstance(given, Tensor) and given.dtype in _SIGNED):
         return mean
-    return {"loss": mean, "weight": (labels != UNSCORED).sum()}
+    scored = (_targets(model, given) if isinstance(batch, Mapping) else given) != UNSCORED
+    if given.dim() > 1 and given.dtype is torch.int64:
+        return {"loss": mean, "weight": scored.sum()}
+    note_scored(mean, scored.flatten())
+    return mean
 
 
 def metrics(model: nn.Module, batch: Any, real: Tensor, padded: bool) -> dict[str, Tensor]:
@@ -44,23 +61,66 @@ def metrics(model: nn.Module, batch: Any, real: Tensor, padded: bool) -> dict[st
 def _mapping_metrics(
     model: nn.Module, batch: Mapping[str, Any], real: Tensor, padded: bool
 ) -> dict[str, Tensor]:
-    """The model averages its loss over all rows, so padding rows get labels that it ignores."""
-    labels = _class_labels(batch.get("labels"))
-    if labels is None:
-        mean = _own_loss(model(**batch)).float()
-        return {"loss": (_unpadded(mean, model, batch, real) if padded else mean).expand(len(real))}
+    """The model's loss mixes its rows in a way that only it knows, so it must see no padding."""
+    rows = len(real)
+    kept = real.cpu().nonzero()[:, 0].tolist() if padded else []
+    if len(kept) in (0, rows):  # with no real row, it still runs: other ranks need its shards
+        return _own_metrics(model, batch, rows)
 
-    labels = torch.where(real.view(-1, *[1] * (labels.dim() - 1)), labels, UNSCORED)
-    output = model(**{**batch, "labels": labels})
+    try:
+        values = _own_metrics(model, _take(batch, kept, rows), len(kept))
+    except OutOfStep:
+        raise
+    except Exception as error:
+        why = f"the model cannot run without them ({type(error).__name__}: {error})"
+        _warn_once(_PADDING.format(why))
+        return _masked_metrics(model, batch, real)
+    labels = batch.get("labels")
+    deciding = [labels] if isinstance(labels, Tensor) else pack(batch).tensors
+    if any(tensor.numel() > 1 and len(tensor) != rows for tensor in deciding):
+        _warn_once(_PADDING.format("some of the batch's tensors have no row for each example"))
+    places = (real.cumsum(0) - 1).clamp(min=0)
+    return {name: value[places] for name, value in values.items()}
+
+
+def _own_metrics(model: nn.Module, batch: Mapping[str, Any], rows: int) -> dict[str, Tensor]:
+    output, labels = model(**batch), _class_labels(batch.get("labels"))
+    values = {"loss": _own_loss(output).float().expand(rows)}
+    if labels is None or labels.shape[:1] != (rows,):
+        return values
     targets = _targets(model, labels)
     scored = targets != UNSCORED
-    values = {"loss": _own_loss(output).float().expand(len(real)), "weight": _row_sums(scored)}
+    values["weight"] = _row_sums(scored)
     logits = _field(output, "logits")
-    if isinstance(logits, Tensor) and logits.shape[:-1] == labels.shape:
+    if isinstance(logits, Tensor) and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:
         guesses = logits.argmax(-1)
         guesses = guesses if targets is labels else guesses[:, :-1]
         values["accuracy"] = _row_means(guesses == targets, scored)
     return values
+
+
+def _take(value: Any, kept: list[int], rows: int) -> Any:
+    """Those rows of each part of a batch that has one for each example."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value[kept] if value.shape[:1] == (rows,) else value
+    if isinstance(value, list | tuple) and len(value) == rows:
+        are_fields = all(isinstance(item, Tensor) and item.shape[:1] == (rows,) for item in value)
+        if not are_fields and not hasattr(value, "_fields"):
+            return type(value)(value[row] for row in kept)
+    fields = fields_of(value)
+    if fields is None:
+        return value
+    return rebuild(value, {name: _take(item, kept, rows) for name, item in fields.items()})
+
+
+def _masked_metrics(model: nn.Module, batch: Mapping[str, Any], real: Tensor) -> dict[str, Tensor]:
+    """Right for a mean over independent rows that ignores -100."""
+    labels = _class_labels(batch.get("labels"))
+    if labels is None:
+        mean = _own_loss(model(**batch)).float()
+        return {"loss": _unpadded(mean, model, batch, real).expand(len(real))}
+    labels = torch.where(real.view(-1, *[1] * (labels.dim() - 1)), labels, UNSCORED)
+    return _own_metrics(model, {**batch, "labels": labels}, len(real))
 
 
 def _unpadded(mean: Tensor, model: nn.Module, batch: Any, real: Tensor) -> Tensor:
@@ -97,7 +157,7 @@ def _classify(model: nn.Module, batch: Any, hook: str) -> tuple[Tensor, Tensor]:
 
 
 def _class_labels(labels: Any) -> Tensor | None:
-    return labels if isinstance(labels, Tensor) and labels.dtype is torch.int64 else None
+    return labels if isinstance(labels, Tensor) and labels.dtype in _SIGNED else None
 
 
 def _own_loss(output: Any) -> Tensor:

@@ -1,21 +1,26 @@
 """Score every example exactly once, in batches of one shape, and leave training as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tpuloop.backends import Backend
+from tpuloop.backends.layout import OutOfStep
 from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.seeding import Purpose
 from tpuloop.distributed.watchdog import Phase
-from tpuloop.errors import Error
+from tpuloop.errors import ConfigError, Error, describe
 from tpuloop.state import State
+from tpuloop.training import scores
+from tpuloop.training.scores import Values
+from tpuloop.trees import pack
 
-Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
+T = TypeVar("T")
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -38,62 +43,97 @@ class Evaluator:
     def run(
         self, state: State, summarize: Callable[[Values], Any], interrupted: Callable[[], bool]
     ) -> dict[str, float] | None:
-        """A row for metrics.jsonl, or None if the eval was interrupted."""
-        values = self.collect(state, interrupted)
-        if not values:
-            return None
-        self._backend.seed(Purpose.SUMMARIZE)
-        metrics = {f"eval/{name}": float(value) for name, value in summarize(values).items()}
-        metrics["eval/examples"] = len(next(iter(values.values())))
+        """A row for metrics.jsonl, or None if the eval was interrupted. Raises EvalFailure."""
+        with _eval_mode(state.modules()):
+            values = self._collect(interrupted)
+            if not values:
+                return None
+            self._backend.seed(Purpose.SUMMARIZE)
+            metrics = self._together(lambda: scores.as_row(summarize(values)))
+        examples = len(next(iter(values.values())))
+        if metrics.get("eval/examples", examples) != examples:
+            self._feed.options.warn(
+                "eval/examples is the count of examples, and replaces your metric of that name. "
+                "Give yours another name."
+            )
+        metrics["eval/examples"] = examples
         self._backend.sync()
         return self._backend.group.broadcast(metrics)  # so that all ranks judge the same numbers
 
     def collect(self, state: State, interrupted: Callable[[], bool] = lambda: False) -> Values:
         """All scores, on the CPU, unpadded, in order and on every rank. Empty if interrupted."""
+        try:
+            with _eval_mode(state.modules()):
+                return self._collect(interrupted)
+        except EvalFailure as failure:
+            error = failure.error
+        raise error
+
+    def _collect(self, interrupted: Callable[[], bool]) -> Values:
         backend, watchdog = self._backend, self._feed.options.watchdog
         watchdog.phase(Phase.EVAL)
         scored: list[Values] = []
         batches = self._feed.eval_batches(backend.to_device)
-        with contextlib.closing(batches), _eval_mode(state.modules()), torch.no_grad():
-            for number, batch in enumerate(batches):
+        with contextlib.closing(batches), torch.no_grad():
+            while batch := self._together(lambda: next(batches, None)):
                 watchdog.beat()
                 if interrupted():
                     return {}
-                backend.seed(Purpose.EVAL_BATCH, number, backend.layout.replica)
-                scored.append(self._score_batch(batch))
+                backend.seed(Purpose.EVAL_BATCH, len(scored), backend.layout.replica)
+                # Apart, since under SPMD a host cannot read its rows unless all hosts do.
+                values = self._together(functools.partial(self._score_batch, batch))
+                scored.append(self._together(functools.partial(self._real_rows, batch, values)))
 
-        by_batch = zip(*backend.group.all_gather(scored), strict=True)
-        ordered = [piece for pieces in by_batch for piece in pieces]
-        return {name: _joined(name, ordered) for name in ordered[0]}
+        everyones = [scored]
+        if backend.group.size > 1:  # pickled first, so that no rank fails inside the collective
+            sent = self._together(lambda: pickle.dumps(scored))
+            everyones = [pickle.loads(each) for each in backend.group.all_gather(sent)]
+        ordered = [piece for pieces in zip(*everyones, strict=True) for piece in pieces]
+        return self._together(lambda: scores.joined(ordered))
 
     def _score_batch(self, batch: EvalBatch) -> Values:
-        backend = self._backend
-        own_rows = self._feed.options.eval_batch_size // backend.group.size
-        backend.layout.begin_micro_batch()
+        own_rows = self._feed.options.eval_batch_size // self._backend.group.size
+        self._backend.layout.begin_micro_batch()
         with self._autocast():
-            values = _checked(self._score(batch), len(batch.real), own_rows)
-        backend.sync()
+            return scores.checked(self._score(batch), len(batch.real), own_rows)
 
-        names = [name for name, value in values.items() if isinstance(value, Tensor)]
-        copies = backend.device.read([values[name] for name in names])
-        for name, copy in zip(names, copies, strict=True):
-            is_half = copy.dtype in (torch.bfloat16, torch.float16)
-            values[name] = backend.layout.own_rows(copy.float() if is_half else copy)
+    def _real_rows(self, batch: EvalBatch, values: Values) -> Values:
+        backend, packed = self._backend, pack(values)
+        backend.sync()
+        copies = backend.device.read(packed.tensors)
+        halves = torch.bfloat16, torch.float16
+        values = packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
+        for name, value in values.items():
+            values[name] = backend.layout.own_rows(value) if isinstance(value, Tensor) else value
         return {name: value[: batch.examples] for name, value in values.items()}
+
+    def _together(self, work: Callable[[], T]) -> T:
+        """This rank's result of `work`. If it raises on any rank, all raise EvalFailure."""
+        group, layout = self._backend.group, self._backend.layout
+        own = None
+        try:
+            result = work()
+        except Exception as error:
+            own = error
+        layout.end_passes()
+        if not group.all_max([own is not None])[0]:
+            return result
+
+        layout.release()
+        # A rank that is only out of step may be so because of another's error.
+        report = None if own is None else (isinstance(own, OutOfStep), group.rank, *describe(own))
+        out_of_step, rank, status, text = min(each for each in group.all_gather(report) if each)
+        if own is not None and isinstance(own, OutOfStep) == out_of_step:
+            raise EvalFailure(own)
+        kind = ConfigError if status == ConfigError.status else Error
+        raise EvalFailure(kind(f"the eval failed on rank {rank}: {text}"))
 
 
 def means(values: Values) -> dict[str, float]:
     """The mean of each numeric value, by "weight" if there is one."""
-    weight = values["weight"].double() if "weight" in values else None
-    summary = {}
-    for name, rows in values.items():
-        if name != "weight" and isinstance(rows, Tensor):
-            each = rows.double().reshape(len(rows), -1).mean(1)
-            if weight is not None:
-                # A row with no weight may well be a mean of nothing.
-                each = torch.where(weight != 0, each * weight, 0.0) / weight.mean()
-            summary[name] = each.mean().item()
-    return summary
+    weights = values.get("weight")
+    each = {name: scores.mean(rows, weights) for name, rows in values.items() if name != "weight"}
+    return {name: mean for name, mean in each.items() if mean is not None}
 
 
 @contextlib.contextmanager
@@ -107,33 +147,3 @@ def _eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for inner, training in modes:  # outermost first, since train() also sets the children
             inner.train(training)
-
-
-def _checked(result: Any, rows: int, own_rows: int) -> Values:
-    result = {"output": result} if isinstance(result, Tensor) else result
-    if not isinstance(result, Mapping) or not result:
-        raise Error("metrics() should return a mapping: {name: a value or a row for each example}")
-    values = {}
-    for name, value in result.items():
-        value = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        if isinstance(value, Tensor):
-            fits, found = value.shape[:1] == (rows,), f"has the shape {list(value.shape)}"
-        else:
-            fits = isinstance(value, list | tuple) and len(value) == own_rows
-            found = "" if fits else f"is {value!r:.60}"
-        if not fits:
-            raise Error(
-                f"the metric {name!r} needs a value or a row for each of the batch's {rows} "
-                f'examples, so that padding can be dropped, but it {found}. Use reduction="none".'
-            )
-        values[name] = value
-    return values
-
-
-def _joined(name: str, pieces: list[Values]) -> Any:
-    if any(piece.keys() != pieces[0].keys() for piece in pieces):
-        raise Error("metrics() must return the same names for every batch")
-    parts = [piece[name] for piece in pieces]
-    if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
-        return torch.cat(parts)
-    return [row for part in parts for row in part]

@@ -1,9 +1,10 @@
 """The numbers that a step reports. They stay on the device until they are logged or saved."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from tpuloop.errors import Error
@@ -17,6 +18,7 @@ class LossRecord(NamedTuple):
     round: int
     values: dict[str, Any]
     weight: Any
+    share: Any = None  # for a loss with no weight: how much of its batch was scored, if not all
 
 
 class Scalars(NamedTuple):
@@ -46,24 +48,55 @@ def split_loss(result: Loss, round_number: int) -> tuple[Tensor, LossRecord]:
     return loss, LossRecord(round_number, values, weight)
 
 
-def combine(ranks: Sequence[Scalars], accumulate: int) -> dict[str, float]:
+def combine(
+    ranks: Sequence[Scalars], accumulate: int, rate: float, warn: Callable[[str], None]
+) -> dict[str, float]:
     """One value for each name, from every rank's scalars as numbers."""
-    sums: dict[tuple[int, str], float] = collections.defaultdict(float)
-    weights: dict[tuple[int, str], float] = collections.defaultdict(float)
-    for record in (record for scalars in ranks for record in scalars.losses):
-        for name, value in record.values.items():
-            key = record.round, name
-            if record.weight is None:
-                sums[key] += value
-                weights[key] = accumulate * len(ranks)
-            else:
-                sums[key] += value * record.weight if record.weight else 0.0  # a mean of nothing
-                weights[key] += record.weight
-
+    records = [record for scalars in ranks for record in scalars.losses]
     values: dict[str, float] = {}
-    for (number, name), total in sums.items():  # the sum of each round's mean
-        values[name] = values.get(name, 0.0) + total / (weights[number, name] or 1)
+    for number in dict.fromkeys(record.round for record in records):  # the sum of their means
+        in_round = [record for record in records if record.round == number]
+        for name, mean in _means(in_round, accumulate * len(ranks), warn).items():
+            values[name] = values.get(name, 0.0) + mean
+
+    def clash(name: str, loser: float, why: str) -> None:
+        if not np.isclose(values[name], loser, atol=0, equal_nan=True):
+            warn(f"two values are named train/{name}, and {why}. Give yours another name.")
+
+    from_loss, values["lr"] = values.get("lr", rate), rate
+    clash("lr", from_loss, "the optimizer's rate replaces the one from loss()")
     for name in dict.fromkeys(name for scalars in ranks for name in scalars.logged):
-        each = [scalars.logged[name] for scalars in ranks if name in scalars.logged]
-        values[name] = each[0] if len(set(each)) == 1 else sum(each) / len(each)
+        logged = _mean([scalars.logged[name] for scalars in ranks if name in scalars.logged])
+        if name == "loss" and records:  # or it could hide that training has diverged
+            clash(name, logged, "the step's own loss replaces the one from log()")
+            continue
+        before, values[name] = values.get(name, logged), logged
+        other = "the optimizer's rate" if name == "lr" else "the one from loss()"
+        clash(name, before, f"the one from log() replaces {other}")
     return values
+
+
+def _means(records: list[LossRecord], parts: int, warn: Callable[[str], None]) -> dict[str, float]:
+    """Of one round. Losses with no weight are each one of the batch's `parts`."""
+    shares = [1.0 if record.share is None else record.share for record in records]
+    if len(records) != parts and any(0 < share < 1 for share in shares):
+        warn(
+            "some labels are -100, and update() does not call backward() once for each "
+            "micro-batch, so the step may not equal one large batch. Add up each micro-batch's "
+            'losses, and give backward() {"loss": the sum, "weight": the count of scored labels}.'
+        )
+    sums: dict[str, float] = collections.defaultdict(float)
+    totals: dict[str, float] = collections.defaultdict(float)
+    for record, share in zip(records, shares, strict=True):
+        weight = share if record.weight is None else record.weight
+        for name, value in record.values.items():
+            sums[name] += value * weight if weight else 0.0  # a mean of nothing
+            if record.weight is None:
+                totals[name] = parts * sum(shares) / len(shares)
+            else:
+                totals[name] += weight
+    return {name: total / (totals[name] or 1) for name, total in sums.items()}
+
+
+def _mean(values: list[float]) -> float:
+    return values[0] if len(set(values)) == 1 else sum(values) / len(values)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpuloop.backends import Backend
 from tpuloop.backends.compiler import UpdateHooks
@@ -15,11 +16,16 @@ from tpuloop.config.schema import Train
 from tpuloop.data.seeding import Purpose, device_seed
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
+from tpuloop.process import warn
 from tpuloop.state import State, parameters_of
+from tpuloop.training.gradient_watch import GradientWatch
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
+from tpuloop.training.weighting import Weighting
 from tpuloop.trees import Packed, pack
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MIXED = "some losses of one optimizer step have a weight, and some have none"
+_NO_OPTIMIZER = -1  # in place of an optimizer's number, at the end of an update
 
 
 class Stepper:
@@ -32,22 +38,26 @@ class Stepper:
         self._backend, self._layout = backend, backend.layout
         self.hooks, self.accumulate = hooks, config.accumulate
         self.replicas = backend.layout.replicas
-        # A step with a single loss needs no weights: its mean is the whole batch's already.
-        self._uses_weights = not hooks.is_default or self.accumulate > 1 or self.replicas > 1
+        self._weighting = Weighting(backend.layout, config.accumulate, hooks.is_default)
         fp16 = config.precision == "fp16"
         self.scaler = torch.amp.GradScaler(backend.device.type) if fp16 else None
         self.scalars = Scalars([], {})  # of the latest step
-        self._rate: dict[str, Any] = {}
+        self._rate: Any = math.nan
         self._step, self._is_open = 0, False  # the count when the latest step began
         self._round, self._has_stepped = 0, False
         self._step_optimizer: Callable[[Optimizer], None] | None = None
+        self._scored: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
+        self._finished: set[Tensor] = set()  # the parameters that this round has stepped
+        self._is_stepping = self._has_looked = False
+        self._watch = GradientWatch(self._before_users_look)
+        self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Goes around the update, the scheduler and `after_step`."""
         self._watchdog.phase(Phase.STEP)
         rate = self._state.optimizer.param_groups[0].get("lr", math.nan)
-        self._rate = {"lr": rate.clone() if isinstance(rate, Tensor) else rate}
+        self._rate = rate.clone() if isinstance(rate, Tensor) else rate
         self._step, self._is_open = self._state.step, True
         yield
         self._is_open = False
@@ -55,7 +65,11 @@ class Stepper:
     def run(self, micro_batches: list[Packed]) -> None:
         """Call the engine's `update`, which calls `backward` and `optimizer_step` below."""
         batches = [batch.unpack() for batch in micro_batches]
-        self.compute(lambda: self.hooks.update(self.micro_batches(batches, self.seed_micro_batch)))
+        with contextlib.ExitStack() as stack:
+            if not self.hooks.is_default:
+                stack.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+            seed = self.seed_micro_batch
+            self.compute(lambda: self.hooks.update(self.micro_batches(batches, seed)))
 
     def after_user_code(self) -> None:
         """Nothing is kept from step to step, so nothing can go stale."""
@@ -63,39 +77,56 @@ class Stepper:
     def confirm(self) -> None:
         """Every step has run the user's code."""
 
+    def note_scored(self, mean: Tensor, scored: Tensor) -> None:
+        """The default loss is a bare mean. This says which labels of its batch it is a mean of."""
+        if self._is_open and torch.is_grad_enabled():
+            self._scored[mean] = scored
+
     def backward(self, result: Loss) -> None:
+        self._watch.stop()
         if self._has_stepped:
             self._end_round()
         loss, record = split_loss(result, self._round)
         if any((each.weight is None) != (record.weight is None) for each in self._this_round()):
-            raise Error("some losses of one optimizer step have a weight, and some have none")
+            raise Error(_MIXED)
+        means = [loss] if loss in self._scored else list(self._scored)  # or it is made of them
+        scored = [self._scored.pop(mean) for mean in means]
+        if record.weight is None and scored:
+            record = record._replace(share=self._weighting.share(scored))
         self.scalars.losses.append(record)
+        self._check_no_direct_backward(self._state.parameters)
         with self.autocast(enabled=False):
-            if record.weight is not None and self._uses_weights:
-                loss = loss.float() * record.weight  # optimizer_step divides by their sum
-            elif self.accumulate > 1:
-                loss = loss / self.accumulate
-            self._layout.backward(self.scaler.scale(loss) if self.scaler else loss)
+            self._weighting.backward(loss, record, self._state.parameters, self.scaler)
+        self._watch_gradients()
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._state.optimizers.values():
+        self._watch.stop()
+        optimizers = list(self._state.optimizers.values())
+        if optimizer not in optimizers:
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
         parameters = parameters_of(optimizer)
+        self._check_no_direct_backward(parameters)
         with self.autocast(enabled=False):
+            is_weighted, by_share = self._agree(optimizers.index(optimizer))
             self._layout.reduce_gradients(parameters)  # the all-reduce
-            self._divide_by_weight(parameters)
+            if is_weighted:
+                self._weighting.divide(parameters, self._this_round(), by_share)
             if self.scaler:
-                self.scaler.unscale_(optimizer)
+                self._unscale(self.scaler, optimizer)
             self.hooks.before_optimizer_step(optimizer)
             if self._config.clip_norm:
                 self._layout.clip(parameters, self._config.clip_norm)
+            self._is_stepping = True
             if self.scaler:
                 self.scaler.step(optimizer)
             elif self._step_optimizer:
                 self._step_optimizer(optimizer)
             else:
                 optimizer.step()
-        self._has_stepped = True
+        self._has_stepped, self._is_stepping = True, False
+        if not self.hooks.is_default:
+            self._finished.update(parameters)
+        self._watch_gradients()
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._is_open:
@@ -104,10 +135,12 @@ class Stepper:
 
     def read(self) -> dict[str, float]:
         """The latest step's scalars, over all ranks. This waits for the device."""
-        packed = pack(self.scalars._replace(logged=self._rate | self.scalars.logged))
+        packed = pack((self.scalars, self._rate))
         numbers: list[Any] = [float(each) for each in self._backend.device.read(packed.tensors)]
-        everyones = self._backend.group.all_gather(packed.outline.fill(numbers))
-        values = combine(everyones, self.accumulate)
+        scalars, rates = zip(
+            *self._backend.group.all_gather(packed.outline.fill(numbers)), strict=True
+        )
+        values = combine(scalars, self.accumulate, rates[0], self._warn)
         if not math.isfinite(values.get("loss", 0.0)):
             raise Error(
                 f"training has diverged: the loss is {values['loss']} at step {self._state.step}. "
@@ -124,11 +157,16 @@ class Stepper:
 
         `step_optimizer` stands in for `optimizer.step()` meanwhile.
         """
-        self.scalars, self._round = Scalars([], {}), 0
+        self.scalars, self._round, self._scored = Scalars([], {}), 0, {}
         self._step_optimizer = step_optimizer
-        with self.autocast():
-            result = work()
-        self._step_optimizer = None
+        try:
+            with self.autocast():
+                result = work()
+        finally:
+            self._watch.stop()
+        self._step_optimizer, self._scored = None, {}
+        if not self.hooks.is_default:
+            self._agree(_NO_OPTIMIZER)
         self._end_round()
         if self.replicas > 1:
             self._layout.share_buffers(self._state.shared_modules())
@@ -160,15 +198,84 @@ class Stepper:
         dtype = _AUTOCAST[self._config.precision]
         return torch.autocast(self._backend.device.type, dtype, enabled, cache_enabled=False)
 
-    def _divide_by_weight(self, parameters: Sequence[Tensor]) -> None:
-        weights = [each.weight for each in self._this_round() if each.weight is not None]
-        if weights and self._uses_weights:
-            zero = torch.zeros((), device=self._backend.device.torch_device)
-            total = self._layout.all_mean(sum(weights, zero).float())
-            total = torch.where(total > 0, total, 1.0)
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    parameter.grad.div_(total)
+    def _agree(self, optimizer: int) -> tuple[bool, bool]:
+        """Whether any rank has weighted its losses, and if by shares. A rank may have no loss."""
+        records = self._this_round()
+        is_weighted = self._weighting.applies(records)
+        some_have = any(record.weight is not None for record in records)
+        some_lack = any(record.weight is None for record in records)
+        if self.replicas == 1:
+            return is_weighted, some_lack
+        self._layout.end_passes()
+        *flags, last, minus_first = self._backend.group.all_max(
+            [is_weighted, some_have, some_lack, optimizer, -optimizer]
+        )
+        if last != -minus_first:
+            raise Error(
+                "the ranks do not make the same calls to optimizer_step(). All must, since it "
+                "averages their gradients: make the choice alike on all ranks."
+            )
+        is_weighted, some_have, some_lack = map(bool, flags)
+        if some_have and some_lack:
+            raise Error(_MIXED)
+        return is_weighted, some_lack
+
+    def _unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        for parameter in parameters_of(optimizer):
+            if parameter in self._finished and parameter.grad is not None:  # by another optimizer
+                parameter.grad = scaler.scale(parameter.grad)
+        scaler.unscale_(optimizer)
+
+    # For an `update` that reaches past `backward` and `optimizer_step`
+
+    def _is_weighted(self) -> bool:
+        return self._weighting.applies(self._this_round())
+
+    def _watch_gradients(self) -> None:
+        if self.hooks.is_default:
+            return
+        self._watch.remember(self._state.parameters)
+        is_local = self.replicas > 1 and not self._layout.shards  # shards come reduced
+        if is_local or self.scaler or self._is_weighted():
+            self._watch.start([p for p in self._state.parameters if p not in self._finished])
+
+    def _before_users_look(self) -> None:
+        """Divide early, to the same bits, if that is all that the gradients lack."""
+        records, self._has_looked = self._this_round(), True
+        if self.replicas == 1 and not self.scaler and len(records) >= self.accumulate:
+            self._weighting.divide(self._state.parameters, records, records[0].weight is None)
+        else:
+            self._warn(
+                "update() uses .grad before optimizer_step(), where it is not yet the step's "
+                "gradient: it may be one rank's, times the losses' weights, or scaled for fp16. "
+                "Move that code to before_optimizer_step(), or set train.clip_norm."
+            )
+
+    def _check_no_direct_backward(self, parameters: Sequence[Tensor]) -> None:
+        has_looked, self._has_looked = self._has_looked, False
+        if self.hooks.is_default or has_looked:
+            return
+        if (self.scaler or self._is_weighted()) and self._watch.changed(parameters):
+            self._warn(
+                "update() makes gradients without self.backward(), but they may be divided by the "
+                "other losses' weights or by fp16's scale. Give every loss to self.backward()."
+            )
+
+    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+        shared = [v for k, v in self._state.optimizers.items() if k not in self._state.per_rank]
+        if self._is_stepping or optimizer not in shared:
+            return
+        if self.replicas > 1 or self.scaler or self._config.clip_norm or self._is_weighted():
+            self._warn(
+                "update() calls optimizer.step() itself, so the gradients may not be averaged "
+                "over ranks and weights, unscaled, or clipped by train.clip_norm. Call "
+                "self.optimizer_step(optimizer)."
+            )
+
+    def _warn(self, text: str) -> None:
+        if self._backend.group.rank == 0 and text not in self._warned:
+            self._warned.add(text)
+            warn(text)
 
     def _this_round(self) -> list[LossRecord]:
         return [record for record in self.scalars.losses if record.round == self._round]
@@ -180,6 +287,8 @@ class Stepper:
         if self.scaler and self._has_stepped:
             self.scaler.update()
         self._round, self._has_stepped = self._round + 1, False
+        self._finished = set()
+        self._weighting.reset()
 
 
 class _MicroBatches(Sequence[Any]):

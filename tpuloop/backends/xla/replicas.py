@@ -14,6 +14,11 @@ class ReplicasInGraph(Replicated):
     """Processes that XLA knows as its replicas, so that they meet inside the graph."""
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """All must reduce the same tensors. Which ones have a gradient is known on the host."""
+        used = self.group.all_max([parameter.grad is not None for parameter in parameters])
+        for parameter, is_used in zip(parameters, used, strict=True):
+            if is_used and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         if grads:
             xm.all_reduce(xm.REDUCE_SUM, grads, scale=1 / self.replicas)
