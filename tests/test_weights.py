@@ -2,8 +2,11 @@
 
 import argparse
 import collections
+import importlib
 import os
+import resource
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -11,8 +14,20 @@ import jobs
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, assert_same_run, checkpoints, config, fit, isolated, on, python
+from harness import (
+    Child,
+    assert_same,
+    assert_same_run,
+    checkpoints,
+    config,
+    files,
+    fit,
+    isolated,
+    on,
+    python,
+)
 from safetensors.torch import load_file, save_file, save_model
+from test_damage import rewrite
 from torch import nn
 
 import tpuloop
@@ -200,6 +215,175 @@ def test_export_takes_the_step_and_the_weights_that_are_asked_for(capsys):
     assert main(["export", "run", "other", "--weights", "emma"]) == 2
 
 
+@pytest.mark.core
+def test_an_init_prefix_that_picks_nothing_is_refused(old):
+    torch.save({**old, "teacher": {"other": torch.ones(1)}}, "old.pt")
+    with pytest.raises(tpuloop.ConfigError, match=r"under 'teachr'\. Did you mean teacher"):
+        initial("old.pt", "init_prefix=teachr")
+    with pytest.raises(tpuloop.ConfigError, match=r"has teacher\.other, and the model has none"):
+        initial("old.pt", "init_prefix=teacher")
+
+    Averaged(config(engine=None, train__steps=1)).fit()
+    with pytest.raises(tpuloop.ConfigError, match="tpuloop export run OUT --weights ema"):
+        initial("run", "init_prefix=ema")
+    assert_same(initial("run", "init_prefix=model"), tpuloop.load("run")["model"])
+    torch.save({**prefixed("_orig_mod.", old), **jobs.Net().state_dict()}, "both.pt")
+    assert_same(initial("both.pt", "init_prefix=_orig_mod"), old)
+
+
+ONE = torch.ones(3)
+UNUSED = {
+    "Outside 'net.', and not loaded: queue": lambda old: {"net": old, "queue": ONE},
+    "and not loaded: past[0].blocks": lambda old: {"net": old, "past": [jobs.Net().state_dict()]},
+    "Unexpected, and not loaded: bank[0]": lambda old: {**old, "bank": [ONE]},
+    "another tensor, and not loaded: _orig_mod.head.bias": lambda old: {
+        "_orig_mod.head.bias": ONE,
+        **old,
+    },
+    "another tensor, and not loaded: head.bias": lambda old: {"head": {"bias": ONE}, **old},
+    "Not plain tensors, and not loaded: box": lambda old: {**old, "box": jobs.Box([ONE])},
+    "Not plain tensors, and not loaded: head._extra_state": lambda old: {
+        **old,
+        "head._extra_state": {"scale": 2},
+    },
+    "precision: head.bias (torch.float64 to torch.float32)\n": lambda old: {
+        **old,
+        "head.bias": old["head.bias"].double() * (1 + 1e-12),
+        "head.weight": old["head.weight"].double(),  # which loses nothing
+    },
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("note", UNUSED)
+def test_init_from_names_what_it_does_not_take_whole(note, old, capsys):
+    torch.save(UNUSED[note](old), "old.pt")
+    assert_same(initial("old.pt"), old)
+    assert note in capsys.readouterr().out
+
+
+@pytest.mark.core
+def test_init_from_names_broken_ties_and_absent_counters(capsys):
+    tied = jobs.TiedModel().state_dict()
+    torch.save(tied, "tied.pt")
+    initial("tied.pt", **jobs.TOKENS)
+    assert "not loaded" not in capsys.readouterr().out
+    initial("tied.pt", "init_skip=[head]", **jobs.TOKENS)
+    assert "in spite of init_skip, through a tie: head.weight" in capsys.readouterr().out
+    torch.save({**tied, "embed.weight": torch.ones(11, 8)}, "untied.pt")
+    initial("untied.pt", **jobs.TOKENS)
+    assert "not loaded: embed.weight (tied to head.weight)" in capsys.readouterr().out
+
+    normed = jobs.Net(norm=True).state_dict()
+    del normed["blocks.0.1.num_batches_tracked"]
+    torch.save([normed, 3], "normed.pt")
+    initial("normed.pt", model__norm=True)
+    assert "left as built: blocks.0.1.num_batches_tracked" in capsys.readouterr().out
+
+
+class Scaled(jobs.Net):
+    scale = 1.0
+
+    def get_extra_state(self):
+        return torch.tensor(self.scale)
+
+    def set_extra_state(self, state):
+        self.scale = float(state)
+
+
+@pytest.mark.core
+def test_init_from_sets_extra_state_that_is_a_tensor(old):
+    torch.save({**old, "_extra_state": torch.tensor(4.0)}, "old.pt")
+    assert initial("old.pt", model={"_target_": "test_weights.Scaled"})["_extra_state"] == 4
+
+
+def save(**objects):
+    with tpuloop.Checkpoints("run", **objects) as saver:
+        saver.save(saver.step + 1)
+
+
+@pytest.mark.core
+def test_export_writes_each_type_as_itself_or_says_that_it_cannot(capsys):
+    names = "complex64 uint16 uint32 uint64 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
+    data = torch.arange(48, dtype=torch.uint8).view(2, 24)
+    state = {name: data.view(getattr(torch, name)) for name in names.split()}
+    save(model=jobs.Box(state), wide=jobs.Box(torch.ones(2, dtype=torch.complex128)))
+    assert main(["export", "run", "out"]) == 0
+    exported = load_file("out/model.safetensors")
+    for name, tensor in state.items():
+        found = exported[f"value.{name}"]
+        assert (found.dtype, found.shape) == (tensor.dtype, tensor.shape)
+        assert torch.equal(found.view(torch.uint8), data)
+    assert main(["export", "run", "wide", "--weights", "wide"]) == 1 and not Path("wide").exists()
+    assert "no type for value (torch.complex128)" in capsys.readouterr().err
+
+
+@pytest.mark.core
+def test_export_says_what_it_renames_and_leaves_out(capsys):
+    model = jobs.Net()
+    shadows = jobs.Box({"decay": 0.9, "shadows": [ONE]})
+    save(model=model, ema=torch.optim.swa_utils.AveragedModel(model), box=shadows)
+    assert main(["export", "run", "ema", "--weights", "ema"]) == 0
+    out = capsys.readouterr().out
+    assert "prefix 'module.'" in out and "Left out: n_averaged." in out
+    assert main(["export", "run", "box", "--weights", "box"]) == 0
+    assert "Left out: value.decay." in capsys.readouterr().out
+    assert_same(load_file("box/model.safetensors"), {"value.shadows[0]": ONE})
+
+    rewrite(
+        checkpoints()[0] / "manifest.json",
+        lambda body: (box := body["entries"]["box"]).update(per_rank=True, trees=box["trees"] * 2),
+    )
+    assert main(["export", "run", "ranks", "--weights", "box"]) == 0
+    assert "each of 2 ranks has its own box" in capsys.readouterr().err
+
+
+@pytest.mark.core
+def test_an_export_that_fails_or_is_killed_changes_nothing_and_can_be_repeated():
+    fit("train.steps=1", engine="test_damage.WithTokenizer")
+
+    def export(out, at_the_limit, *options):
+        def limited():
+            signal.signal(signal.SIGXFSZ, at_the_limit)
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+            sys.exit(main(["export", "run", out, *options]))
+
+        return Child(limited).wait().code
+
+    assert export("full", signal.SIG_IGN) == 1 and os.listdir("full") == []
+    assert export("killed", signal.SIG_DFL) == -signal.SIGXFSZ
+    assert not Path("killed/model.safetensors").exists()
+    for out in ("full", "killed"):
+        assert main(["export", "run", out]) == 0
+        assert sorted(path.name for path in files(out)) == ["model.safetensors", "vocab.txt"]
+
+    Path("killed/model.safetensors").unlink()  # as after a kill between two renames
+    assert main(["export", "run", "killed"]) == 0
+    Path("full/tokenizer/vocab.txt").write_text("old")
+    before = files("full")
+    assert export("full", signal.SIG_IGN, "--force") == 1 and files("full") == before
+
+
+@pytest.mark.core
+def test_reading_a_run_needs_nothing_that_windows_lacks():
+    def read():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "tpuloop"]:
+            del sys.modules[name]
+        sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+        for name in ("fork", "register_at_fork", "getuid", "killpg", "pread", "O_DIRECTORY"):
+            delattr(os, name)
+        for name in ("SIGKILL", "SIGHUP", "SIGUSR1", "SIGALRM", "pthread_sigmask"):
+            delattr(signal, name)
+        command = importlib.import_module("tpuloop.cli").main
+        assert command(["inspect", "run"]) == command(["export", "run", "out"]) == 0
+        assert "head.bias" in importlib.import_module("tpuloop").load("run")["model"]
+        importlib.import_module("tpuloop.cli.plot")
+
+    fit("train.steps=1")
+    isolated(read)
+
+
 class Adapter(jobs.Job):
     """Trains the head alone, and recomputes the frozen blocks, whose input needs no gradient."""
 
@@ -227,7 +411,7 @@ def test_frozen_weights_can_be_left_out_and_must_then_match(device, old):
     on(device, train)
     assert_same_run("straight", "run")
     assert list(tpuloop.load("run")["model"]) == ["blocks.0.0.bias", "head.weight", "head.bias"]
-    torch.save(jobs.Net().state_dict(), "base.pt")
+    torch.save({name: tensor + 1 for name, tensor in old.items()}, "base.pt")
     with pytest.raises(
         tpuloop.ConfigError, match=r"frozen weights.*now differ: blocks\.0\.0\.weight"
     ):

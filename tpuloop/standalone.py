@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import numbers
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -68,7 +69,12 @@ class Checkpoints:
     ) -> None:
         if "step" in objects:
             raise ValueError('"step" is a reserved name')
+        if keep_last and not (isinstance(keep_last, numbers.Integral) and keep_last > 0):
+            raise ValueError(
+                f"keep_last should be a positive whole number, or None for all, not {keep_last!r}"
+            )
         self.step = 0
+        self._highest = 0  # the step that a resume would take
         self._folder, self._objects = RunFolder(run_dir), objects
         self._lease = Lease(self._folder)
         self._writer = Writer(self._lease, Group(), Retention(keep_last))
@@ -90,13 +96,19 @@ class Checkpoints:
     def save(self, step: int) -> None:
         """Copy the state after `step` steps to host memory, and write it in the background."""
         self._writer.wait()
+        if step < self._highest <= self.step:  # once, when the steps turn back
+            warn(
+                f"step {step} is saved, but {self._folder.url} has step {self._highest}. A resume "
+                "takes the highest step, and the next save may prune this one. Count on from "
+                "`checkpoints.step`, or go back with `tpuloop rewind`."
+            )
         items = {
             name: snapshot.Item(snapshot.state_of(obj), lambda tensor: tensor.is_cpu)
             for name, obj in self._objects.items()
         }
         copy = snapshot.take(items, self._layout, rank=0)
         self._writer.start(Save(Header(step=step), copy, {METRICS: b""}))
-        self.step = step
+        self.step, self._highest = step, max(step, self._highest)
 
     def _restore(self) -> None:
         survey = self._folder.survey()
@@ -108,7 +120,7 @@ class Checkpoints:
             warn(f"{self._folder.url_of(name)} is damaged: {why}")
         for key, obj in self._objects.items():
             obj.load_state_dict(states[key])
-        self.step = checkpoint.manifest.step
+        self.step = self._highest = checkpoint.manifest.step
         self._lease.set_aside(candidates.damaged)
 
     def _read(self, checkpoint: Checkpoint) -> dict[str, Any]:

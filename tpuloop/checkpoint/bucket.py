@@ -80,7 +80,7 @@ class Bucket(Storage):
                 for start in range(0, len(chunk), _PIECE):
                     file.write(chunk[start : start + _PIECE])
             file.close()
-        except Exception:
+        except BaseException:
             with contextlib.suppress(Exception):
                 file.discard()
             file.closed = True  # or closing it would commit the part that was sent

@@ -3,25 +3,42 @@
 import json
 from collections.abc import Mapping
 
-import torch
+from torch import Tensor
 
 from tpuloop.checkpoint.manifest import File, Slice, StoredTensor, checksum
 from tpuloop.checkpoint.slices import HostSlice, raw
 
+# By torch's names, since older versions lack some of the types.
 _DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+    "complex64": "C64",
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
+    "uint8": "U8",
+    "bool": "BOOL",
 }
+
+
+def describe(data: Tensor) -> dict[str, object] | None:
+    """A tensor's type and shape as safetensors writes them, or None if it lacks the type."""
+    name, shape = _DTYPE_NAMES.get(str(data.dtype).removeprefix("torch.")), list(data.shape)
+    if name == "F4":  # torch counts the pairs, and safetensors the values
+        return {"dtype": name, "shape": [*shape[:-1], 2 * shape[-1]]} if shape else None
+    return {"dtype": name, "shape": shape} if name else None
 
 
 class Container:
@@ -36,12 +53,9 @@ class Container:
             label = key + (str(list(start)) if any(start) else "")
             while label in header:
                 label += "'"
-            known = data.dtype in _DTYPE_NAMES  # others go as bytes: the manifest has the dtype
-            header[label] = {
-                "dtype": _DTYPE_NAMES[data.dtype] if known else "U8",
-                "shape": list(data.shape) if known else [data.nbytes],
-                "data_offsets": [end, end + data.nbytes],
-            }
+            # Other types go as bytes: the manifest has the dtype.
+            kind = describe(data) or {"dtype": "U8", "shape": [data.nbytes]}
+            header[label] = {**kind, "data_offsets": [end, end + data.nbytes]}
             end += data.nbytes
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)

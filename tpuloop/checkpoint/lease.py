@@ -2,23 +2,24 @@
 
 import contextlib
 import errno
-import fcntl
-import json
 import os
 import re
 import uuid
 from collections.abc import Iterable
 from typing import ClassVar
 
-from tpuloop.checkpoint.manifest import MANIFEST, METRICS, SET_ASIDE, Damaged
-from tpuloop.checkpoint.retention import Retention
-from tpuloop.checkpoint.run_folder import COMMITTED, CONFIG, LAUNCHES, PRIVATE, Name, RunFolder
+from tpuloop.checkpoint.manifest import MANIFEST, METRICS, SET_ASIDE
+from tpuloop.checkpoint.run_folder import CONFIG, LAUNCHES, PRIVATE, Name, RunFolder
 from tpuloop.checkpoint.storage import TEMPORARY, Disk, StorageError
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, ConfigError
 from tpuloop.process import warn
 
 _OUR_FILES = re.compile(rf"rank-\d+\.safetensors|{METRICS}|{MANIFEST}({TEMPORARY})?")
+
+
+class FolderGone(CheckpointError):
+    """The run folder was deleted or moved under a live launch."""
 
 
 class Lease:
@@ -28,7 +29,7 @@ class Lease:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self._storage = folder, folder.storage
-        self.number, self._token = 0, b""  # until it is acquired
+        self.number, self.token = 0, ""  # until it is acquired
         self._descriptor: int | None = None
 
     def lock(self, create: bool = False) -> None:
@@ -36,6 +37,8 @@ class Lease:
 
         It is a POSIX lock, which forked data workers do not inherit.
         """
+        import fcntl  # not at the top: Windows lacks it, and reading a run needs no lock
+
         storage = self._storage
         if self._descriptor is not None or not isinstance(storage, Disk):
             return
@@ -70,36 +73,48 @@ class Lease:
     def acquire(self, group: Group | None = None) -> None:
         """Take the next number. No two launches get the same one, so none share a checkpoint."""
         group = group or Group()
-        self.number, self._token = group.broadcast(self._take() if group.rank == 0 else None)
+        self.number, self.token = group.broadcast(self._take() if group.rank == 0 else None)
 
-    def _take(self) -> tuple[int, bytes]:
+    def _take(self) -> tuple[int, str]:
         self.lock(create=True)
         survey = self.folder.survey()
         names = survey.committed + survey.set_aside + survey.partial
         number = max([self._latest(), *(name.launch for name in names)])
-        token = uuid.uuid4().hex.encode()
+        token = uuid.uuid4().hex
         while True:
             number += 1
             with contextlib.suppress(FileExistsError):
-                self._storage.create(f"{LAUNCHES}/{number:04}", token)
+                self._storage.create(f"{LAUNCHES}/{number:04}", token.encode())
                 return number, token
 
     def _latest(self) -> int:
         numbers = [int(name) for name in self._storage.list(LAUNCHES) if name.isdecimal()]
         return max(numbers, default=0)
 
+    def token_of(self, number: int) -> str | None:
+        """What tells this run's launch from the launch with that number in any other run."""
+        try:
+            return self._storage.read(f"{LAUNCHES}/{number:04}", 1024).decode()
+        except (FileNotFoundError, ValueError):
+            return None
+
     def is_visible(self) -> bool:
         """Whether this host sees the launch's file: it does not, if hosts do not share run_dir."""
-        try:
-            return self._storage.read(f"{LAUNCHES}/{self.number:04}", 1024) == self._token
-        except (FileNotFoundError, ValueError):
-            return False
+        return self.token_of(self.number) == self.token
+
+    def check_is_there(self) -> None:
+        if not self.is_visible():
+            raise FolderGone(
+                f"{self.folder.url} was deleted or moved while the run was going, so this launch "
+                "stops without saving. Put the folder back to go on from its last checkpoint. "
+                "Without it, the same command starts from zero."
+            )
 
     def check_is_latest(self) -> None:
-        if self._latest() > self.number or not self.is_visible():
+        self.check_is_there()
+        if self._latest() > self.number:
             raise CheckpointError(
-                f"a later launch has taken over {self.folder.url}, or the folder was removed, "
-                "so this one stops without saving"
+                f"a later launch has taken over {self.folder.url}, so this one stops without saving"
             )
 
     def set_aside(self, reasons: dict[Name, str]) -> None:
@@ -107,27 +122,14 @@ class Lease:
         for name in sorted(reasons, reverse=True):
             self._storage.replace(f"{name.folder}/{SET_ASIDE}", f"{reasons[name]}\n".encode())
 
-    def prune(self, retention: Retention, best: int | None, extras: Iterable[str]) -> None:
-        """Record the commits, then delete what is not kept and what dead saves left behind."""
-        survey = self.folder.survey()
-        newest = {name.step: name for name in reversed(survey.committed)}
-        kept = [newest[step] for step in sorted(retention.keep(newest, best))]
-        self._storage.replace(COMMITTED, json.dumps([str(name) for name in kept]).encode())
-        for name in survey.committed:
-            if name not in kept:
-                try:
-                    self.delete(name, self.folder.open(name).manifest.files)
-                except Damaged as error:
-                    warn(f"{self.folder.url_of(name)} is damaged, and set aside: {error}")
-                    self.set_aside({name: str(error)})
-        for name in survey.partial:
-            if name.launch <= self.number:
-                self.delete(name, extras)
-
     def delete(self, name: Name, files: Iterable[str]) -> None:
         """Delete `files` and tpuloop's own. The manifest goes first, as it makes a checkpoint."""
         ours = [file for file in self._storage.list(name.folder) if _OUR_FILES.fullmatch(file)]
         for file in dict.fromkeys([MANIFEST, *files, *ours]):
+            parts = file.split("/")
+            folders = ("/".join([name.folder, *parts[:depth]]) for depth in range(len(parts)))
+            if any(map(self._storage.is_link, folders)):
+                continue  # it is outside the run folder
             self._storage.remove(f"{name.folder}/{file}")
             if isinstance(self._storage, Disk):  # a bucket has no folders
                 self._storage.remove_empty_folders(f"{name.folder}/{file}", top=name.folder)

@@ -1,14 +1,17 @@
 """`tpuloop.load`: a checkpoint as plain CPU state, on any machine."""
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
-from tpuloop.checkpoint.manifest import Damaged
+from tpuloop.checkpoint.manifest import Damaged, Pruned
 from tpuloop.checkpoint.read import Checkpoint
-from tpuloop.checkpoint.run_folder import ITSELF, Candidates, Name, RunFolder
+from tpuloop.checkpoint.run_folder import ATTEMPTS, ITSELF, Candidates, Name, RunFolder
 from tpuloop.errors import CheckpointError, did_you_mean
 from tpuloop.process import warn
+
+T = TypeVar("T")
 
 
 def load(path: str | os.PathLike[str], step: int | str = "latest") -> Mapping[str, Any]:
@@ -22,6 +25,18 @@ def load(path: str | os.PathLike[str], step: int | str = "latest") -> Mapping[st
 
 
 def find(path: str | os.PathLike[str], step: int | str = "latest") -> Checkpoint:
+    return read_from(path, step, lambda checkpoint: checkpoint)
+
+
+def read_from(path: str | os.PathLike[str], step: int | str, read: Callable[[Checkpoint], T]) -> T:
+    """`read(checkpoint)`. If a live run prunes that one meanwhile, it is chosen afresh."""
+    for _ in range(ATTEMPTS - 1):
+        with contextlib.suppress(Pruned):
+            return read(_choose(path, step))
+    return read(_choose(path, step))
+
+
+def _choose(path: str | os.PathLike[str], step: int | str) -> Checkpoint:
     if step not in ("latest", "best") and type(step) is not int:
         raise ValueError(f'step should be "latest", "best" or a number, not {step!r}')
     folder = RunFolder(path)
@@ -36,6 +51,11 @@ def find(path: str | os.PathLike[str], step: int | str = "latest") -> Checkpoint
         if newest.manifest.progress.best is None:
             raise CheckpointError(f"{newest.url} records no best step: set eval.best when training")
         step = newest.manifest.progress.best.step
+        if names != [ITSELF] and all(name.step != step for name in names):
+            raise CheckpointError(
+                f"the best step of {folder.url} was {step}, but that checkpoint has been deleted "
+                f"or set aside. Choose one of: {sorted({name.step for name in names})}"
+            )
 
     if names == [ITSELF]:
         checkpoint = _newest(folder, names)
@@ -53,7 +73,7 @@ def find(path: str | os.PathLike[str], step: int | str = "latest") -> Checkpoint
 
 def _newest(folder: RunFolder, names: list[Name]) -> Checkpoint:
     candidates = Candidates(folder, names)
-    checkpoint = candidates.newest()
+    checkpoint, _ = candidates.read_among_these(lambda _: None)
     for name, why in candidates.damaged.items():
         warn(f"{folder.url_of(name)} is damaged ({why}); using {checkpoint.url}")
     return checkpoint

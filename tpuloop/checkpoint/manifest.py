@@ -26,6 +26,17 @@ class Damaged(CheckpointError):
     """A checkpoint's files are not what was written."""
 
 
+class Pruned(CheckpointError):
+    """A checkpoint was deleted while it was being read."""
+
+    @classmethod
+    def at(cls, url: str) -> "Pruned":
+        return cls(
+            f"{url} was pruned by its run, or deleted, before it had been read. Try again for the "
+            "newest. A milestone of checkpoint.keep_every_steps is never pruned."
+        )
+
+
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
@@ -107,6 +118,8 @@ class Header(pydantic.BaseModel):
 
 class Manifest(Header):
     time: str
+    launch: str | None = None  # the token of the launch that wrote it
+    nan: dict[str, int] | None = None  # how many NaN each value holds, if it holds any
     entries: dict[str, Entry]
     tensors: dict[str, StoredTensor]
     files: dict[FileName, File]

@@ -13,7 +13,16 @@ import xxhash
 from torch import Tensor
 
 from tpuloop.checkpoint.encoding import DTYPES, decode
-from tpuloop.checkpoint.manifest import MANIFEST, MAX_BYTES, METRICS, Damaged, File, Piece, parse
+from tpuloop.checkpoint.manifest import (
+    MANIFEST,
+    MAX_BYTES,
+    METRICS,
+    Damaged,
+    File,
+    Piece,
+    Pruned,
+    parse,
+)
 from tpuloop.checkpoint.slices import Box, raw
 from tpuloop.checkpoint.storage import Storage
 
@@ -129,6 +138,8 @@ class Checkpoint:
             try:
                 count = self.storage.read_into(self._path(piece.file), piece.offset + done, window)
             except FileNotFoundError:
+                if MANIFEST not in self.storage.list(self.folder):  # pruning takes that first
+                    raise Pruned.at(self.url) from None
                 raise Damaged(f"{piece.file} is missing") from None
             if count < len(window):
                 raise Damaged(f"{piece.file} is cut short")

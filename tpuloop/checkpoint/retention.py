@@ -1,7 +1,11 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints to keep. Histories are one run's checkpoints, oldest first."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tpuloop.checkpoint.manifest import Manifest
+from tpuloop.state import Best
 
 
 class Retention(NamedTuple):
@@ -13,3 +17,65 @@ class Retention(NamedTuple):
         newest = ordered[-self.last :] if self.last else ordered
         milestones = [step for step in ordered if self.every_steps and step % self.every_steps == 0]
         return {*newest, *milestones, *(step for step in ordered if step == best)}
+
+
+class Facts(NamedTuple):
+    """The little of a manifest that decides what is kept."""
+
+    step: int
+    every_steps: int | None  # keep_every_steps, when it was written
+    best: Best | None
+    eval_data: Any
+    nan: dict[str, int] | None
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Facts":
+        every_steps = manifest.config.get("checkpoint", {}).get("keep_every_steps")
+        eval_data = manifest.config.get("data", {}).get("eval")
+        return cls(manifest.step, every_steps, manifest.progress.best, eval_data, manifest.nan)
+
+
+def promised(history: Sequence[Facts]) -> set[int]:
+    """The steps that stay for good: milestones of any launch, and bests that were never beaten."""
+    steps, intervals = set(), set()
+    for facts in reversed(history):  # a launch's milestones include those that it found
+        if facts.every_steps:
+            intervals.add(facts.every_steps)
+        if any(facts.step % interval == 0 for interval in intervals):
+            steps.add(facts.step)
+    for earlier, later in itertools.pairwise(history):
+        if earlier.best and not _same_contest(earlier, later):
+            steps.add(earlier.best.step)
+    return steps
+
+
+def before_nan(history: Sequence[Facts]) -> dict[str, Facts]:
+    """For each value that has gained NaN, its last checkpoint with the fewest.
+
+    A placeholder that was NaN from the start has gained none, and so keeps nothing.
+    """
+    found = {}
+    for name in history[-1].nan or {}:
+        counts = [(facts.nan or {}).get(name, 0) for facts in reversed(history)]
+        if age := counts.index(min(counts)):
+            found[name] = history[-1 - age]
+    return found
+
+
+def with_their_bests(steps: Iterable[int], history: Sequence[Facts]) -> set[int]:
+    """A run can go back to any checkpoint that is kept, and then has that one's best."""
+    kept = set(steps)
+    for facts in reversed(history):
+        if facts.step in kept and facts.best:
+            kept.add(facts.best.step)
+    return kept
+
+
+def _same_contest(earlier: Facts, later: Facts) -> bool:
+    """Whether the later best is the earlier one, or has beaten it by the same measure."""
+    old, new = earlier.best, later.best
+    if old is None or new is None or old == new:
+        return old == new
+    if (old.metric, old.mode, earlier.eval_data) != (new.metric, new.mode, later.eval_data):
+        return False
+    return new.value < old.value if new.mode == "min" else new.value > old.value

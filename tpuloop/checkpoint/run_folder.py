@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from tpuloop.checkpoint.manifest import MANIFEST, SET_ASIDE, Damaged
+from tpuloop.checkpoint.manifest import MANIFEST, SET_ASIDE, Damaged, Pruned
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.storage import Disk, Storage
 from tpuloop.distributed.group import Group
@@ -21,7 +21,9 @@ CONFIG = "config.yaml"
 PRIVATE = "_tpuloop"
 LAUNCHES = f"{PRIVATE}/launches"
 COMMITTED = f"{PRIVATE}/committed.json"
+KEPT = f"{PRIVATE}/kept"
 RESTARTS = f"{PRIVATE}/restarts.json"
+ATTEMPTS = 3  # to read from a live run, which may prune faster than we read
 
 _NAME = re.compile(r"step-([0-9]{8,})-([0-9]{4,})(?:\.([0-9]+))?")
 
@@ -118,7 +120,13 @@ class RunFolder:
             return []  # damaged, but it still says that the run has saved
 
     def open(self, name: Name) -> Checkpoint:
-        return Checkpoint(self.storage, name.folder)
+        try:
+            return Checkpoint(self.storage, name.folder)
+        except Damaged:
+            survey = self.contents()
+            if name not in survey.committed + survey.set_aside:
+                raise Pruned.at(self.url_of(name)) from None
+            raise
 
     def url_of(self, name: Name) -> str:
         return self.storage.url(name.folder)
@@ -139,6 +147,19 @@ class Candidates:
 
     def read_newest(self, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
         """The newest in which `read` finds no damage, and what `read` returned."""
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self.read_among_these(read)
+            except Pruned:  # the run is live, so it has newer ones
+                leads = self._group.rank == 0
+                names = self._group.broadcast(self.folder.contents().committed if leads else None)
+                if not names:
+                    raise
+                self.names = names
+        return self.read_among_these(read)
+
+    def read_among_these(self, read: Callable[[Checkpoint], T]) -> tuple[Checkpoint, T]:
+        """Like `read_newest`, but it never looks for newer ones."""
         for name in self.names:
             if name in self.damaged:
                 continue

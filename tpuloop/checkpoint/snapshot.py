@@ -1,5 +1,6 @@
 """Take a copy of state in host memory, so that training can go on while it is written."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -36,6 +37,7 @@ class Snapshot:
     slices: dict[str, list[HostSlice]] = dataclasses.field(default_factory=dict)
     parameters: set[str] = dataclasses.field(default_factory=set)  # keys that must be finite
     files: dict[str, File] = dataclasses.field(default_factory=dict)  # those written so far
+    nan: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
 class Layout(Protocol):

@@ -7,7 +7,8 @@ damage or for an empty run.
 import contextlib
 import errno
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Protocol
@@ -49,6 +50,18 @@ class Storage(Protocol):
 
     def remove(self, path: str) -> None:
         """Delete a file, if it is there."""
+
+    def replace_all(self, files: Mapping[str, Sequence[Bytes]]) -> None:
+        """Write files, in order. None is ever seen in part under its own name."""
+        for path, chunks in files.items():
+            self.write(path, chunks)  # an object appears only once its upload is complete
+
+    def is_link(self, path: str) -> bool:
+        return False
+
+    def is_protected(self, folder: str) -> bool:
+        """Whether a folder, or anything in it, is known to be write-protected."""
+        return False
 
     def read(self, path: str, limit: int) -> bytes:
         """A whole file, or ValueError if it has more than `limit` bytes."""
@@ -92,6 +105,34 @@ class Disk(Storage):
             temporary = self._write(path + TEMPORARY, [data], "wb")
             temporary.replace(self.path / path)
             _sync_folder(temporary.parent)
+
+    def replace_all(self, files: Mapping[str, Sequence[Bytes]]) -> None:
+        """All are written before any is renamed, so that a full disk changes nothing."""
+        try:
+            for path, chunks in files.items():
+                with self._failing("write", path):
+                    self._write(path + TEMPORARY, chunks, "wb")
+            for path in files:
+                with self._failing("write", path):
+                    (self.path / (path + TEMPORARY)).replace(self.path / path)
+                    _sync_folder((self.path / path).parent)
+        except BaseException:
+            for path in files:
+                with contextlib.suppress(StorageError):
+                    self.remove(path + TEMPORARY)
+                self.remove_empty_folders(path, top=path.partition("/")[0])
+            raise
+
+    def is_link(self, path: str) -> bool:
+        return (self.path / path).is_symlink()
+
+    def is_protected(self, folder: str) -> bool:
+        paths = [self.path / folder, *(self.path / folder).rglob("*")]
+        return any(  # root has access to all, so the mode counts too
+            not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
+            for path in paths
+            if path.exists() and not path.is_symlink()
+        )
 
     def create(self, path: str, data: bytes) -> None:
         with self._failing("create", path, errno.EEXIST):
@@ -164,6 +205,8 @@ def _make_folder(folder: Path) -> None:
 
 def _sync_folder(folder: Path) -> None:
     """A new file's name is durable only once its folder is."""
+    if sys.platform == "win32":  # which cannot open a folder
+        return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

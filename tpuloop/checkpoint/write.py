@@ -1,22 +1,23 @@
 """Write a checkpoint in the background: every rank's tensors first, and then one manifest."""
 
+import collections
 import contextlib
 import datetime
-import math
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import torch
-
+from tpuloop.checkpoint import finite
 from tpuloop.checkpoint.container import Container
-from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint.lease import FolderGone, Lease
 from tpuloop.checkpoint.manifest import MANIFEST, File, Header, Manifest, check, checksum
+from tpuloop.checkpoint.prune import Pruner
 from tpuloop.checkpoint.read import check_sizes
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import Name
 from tpuloop.checkpoint.snapshot import Snapshot
+from tpuloop.checkpoint.storage import StorageError
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, Error
 
@@ -34,17 +35,18 @@ class Writer:
     """Keeps one save in flight. It needs a `group` of its own, as it talks while training does."""
 
     def __init__(self, lease: Lease, group: Group, retention: Retention) -> None:
-        self._lease, self._group, self._retention = lease, group, retention
+        self._lease, self._group, self._pruner = lease, group, Pruner(lease, retention)
         self._storage = lease.folder.storage
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._saves = collections.Counter[int]()  # by step, so that no name is used twice
         self.last: Name | None = None
 
     def start(self, save: Save) -> None:
         """Begin a save. `wait` before taking the snapshot, which reuses the last one's memory."""
         step = save.header.step
-        repeat = self.last.repeat + 1 if self.last and self.last.step == step else 0
-        self.last = Name(step, self._lease.number, repeat)
+        self.last = Name(step, self._lease.number, self._saves[step])
+        self._saves[step] += 1
         # A daemon, so that a second Ctrl-C does not wait for it.
         self._thread = threading.Thread(
             target=self._run, args=(self.last, save), name="tpuloop-writer", daemon=True
@@ -64,25 +66,35 @@ class Writer:
 
     def _run(self, name: Name, save: Save) -> None:
         try:
-            self._write(name, save)
-            self._group.all_or_none(lambda: self._prune(save))
+            manifest = self._write(name, save)
+            self._group.all_or_none(lambda: self._after_commit(name, manifest, save))
         except BaseException as error:
             self._error = error
 
-    def _write(self, name: Name, save: Save) -> None:
+    def _write(self, name: Name, save: Save) -> Manifest | None:
+        """Returns the manifest, on rank 0."""
         try:
+            # If the folder was deleted, a new run may be using the same names in its place.
+            self._group.all_or_none(self._check_folder)
             self._group.all_or_none(lambda: self._write_files(name, save))
             snapshots = self._group.all_gather(save.snapshot)
-            self._group.all_or_none(lambda: self._commit(name, snapshots, save.header))
+            return self._group.all_or_none(lambda: self._commit(name, snapshots, save.header))
+        except FolderGone:
+            raise
         except Error as error:
-            # Give a full disk its space back. What stays is swept after the next commit.
             if self._group.rank == 0 and self._storage.local:
-                with contextlib.suppress(Error):
+                # Give a full disk its space back. What stays is swept after the next commit.
+                with contextlib.suppress(StorageError):
+                    self._lease.check_is_there()  # that may be the true cause
                     self._lease.delete(name, save.files)
             raise CheckpointError(
                 f"the checkpoint at step {name.step} was not saved: {error}. "
                 "Earlier checkpoints are untouched."
             ) from error
+
+    def _check_folder(self) -> None:
+        if self._group.rank == 0:
+            self._lease.check_is_there()
 
     def _write_files(self, name: Name, save: Save) -> None:
         """Write this rank's files. Its snapshot then holds their records in place of the data."""
@@ -90,11 +102,13 @@ class Writer:
         container = Container(f"rank-{self._group.rank:05}.safetensors", snapshot.slices)
         if any(snapshot.slices.values()):
             with ThreadPoolExecutor(1) as pool:  # checks use the CPU while the disk is busy
-                finite = pool.submit(_check_finite, snapshot)
+                nan = pool.submit(finite.examine, snapshot, self._group.rank)
                 record = pool.submit(container.index, snapshot.tensors)
                 self._storage.write(f"{name.folder}/{container.name}", container.chunks())
-            finite.result()
+            snapshot.nan = nan.result()
             snapshot.files[container.name] = record.result()
+        else:
+            snapshot.nan = finite.examine(snapshot, self._group.rank)
         snapshot.slices = {}
 
         if self._group.rank == 0:
@@ -102,22 +116,22 @@ class Writer:
                 self._storage.write(f"{name.folder}/{file}", [data])
                 snapshot.files[file] = File(size=len(data), head=len(data), checksum=checksum(data))
 
-    def _commit(self, name: Name, snapshots: list[Snapshot], header: Header) -> None:
-        if self._group.rank == 0:
-            manifest = _merge(snapshots, header)
-            check_sizes(self._storage, name.folder, manifest.files)
-            self._lease.check_is_latest()
-            self._storage.replace(f"{name.folder}/{MANIFEST}", manifest.to_bytes())
+    def _commit(self, name: Name, snapshots: list[Snapshot], header: Header) -> Manifest | None:
+        if self._group.rank != 0:
+            return None
+        manifest = _merge(snapshots, header, self._lease.token)
+        check_sizes(self._storage, name.folder, manifest.files)
+        self._lease.check_is_latest()
+        self._storage.replace(f"{name.folder}/{MANIFEST}", manifest.to_bytes())
+        return manifest
 
-    def _prune(self, save: Save) -> None:
-        if self._group.rank == 0:
-            self._lease.check_is_latest()
-            best = save.header.progress.best
-            self._lease.prune(self._retention, best.step if best else None, save.files)
+    def _after_commit(self, name: Name, manifest: Manifest | None, save: Save) -> None:
+        if manifest is not None:
+            self._pruner.prune(name, manifest)
             save.on_commit()
 
 
-def _merge(snapshots: list[Snapshot], header: Header) -> Manifest:
+def _merge(snapshots: list[Snapshot], header: Header, token: str) -> Manifest:
     first, *others = snapshots
     for rank, snapshot in enumerate(others, 1):
         if snapshot.entries.keys() != first.entries.keys():
@@ -131,9 +145,12 @@ def _merge(snapshots: list[Snapshot], header: Header) -> Manifest:
             elif tensor.slices:
                 first.tensors[key] = tensor
         first.files.update(snapshot.files)
+        first.nan.update(snapshot.nan)
     manifest = Manifest(
         **dict(header),
         time=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        launch=token,
+        nan=dict(first.nan),
         entries=first.entries,
         tensors=first.tensors,
         files=first.files,
@@ -143,17 +160,3 @@ def _merge(snapshots: list[Snapshot], header: Header) -> Manifest:
     except ValueError as error:
         raise CheckpointError(str(error)) from error
     return manifest
-
-
-def _check_finite(snapshot: Snapshot) -> None:
-    for key, parts in snapshot.slices.items():
-        if key in snapshot.parameters and not all(_is_finite(part.data) for part in parts):
-            raise CheckpointError(f"training has diverged, and {key} holds NaN or infinity")
-
-
-def _is_finite(data: torch.Tensor) -> bool:
-    values = torch.view_as_real(data) if data.is_complex() else data
-    if not values.is_floating_point() or not values.numel():
-        return True
-    extremes = torch.aminmax(values if values.element_size() > 1 else values.float())
-    return all(map(math.isfinite, extremes))  # unlike isfinite(), this needs no copy

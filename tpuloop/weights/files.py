@@ -21,9 +21,11 @@ from tpuloop.errors import ConfigError
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _ANY_SIZE = 2**50
 
+Values = list[tuple[str, Any]]  # by dotted path; two paths may be spelt alike
 
-def read(location: str) -> dict[str, Tensor]:
-    """Every tensor in a file or a Transformers folder, by its dotted path."""
+
+def read(location: str) -> Values:
+    """Every value in a file or a Transformers folder."""
     parent, _, name = location.rstrip("/").rpartition("/")
     storage = open_storage(parent or ("/" if location.startswith("/") else "."))
     if storage.list("").get(name) is not None:
@@ -31,7 +33,7 @@ def read(location: str) -> dict[str, Tensor]:
     return _read_folder(open_storage(location))
 
 
-def _read_folder(storage: Storage) -> dict[str, Tensor]:
+def _read_folder(storage: Storage) -> Values:
     found = storage.list("")
     for name in _WEIGHT_FILES:
         if name in found:
@@ -40,10 +42,7 @@ def _read_folder(storage: Storage) -> dict[str, Tensor]:
             shards = set(json.loads(storage.read(index, 2**26))["weight_map"].values())
             if not shards <= found.keys():
                 raise ConfigError(f"init_from: {storage.url(index)} names files that are not there")
-            tensors = {}
-            for shard in sorted(shards):
-                tensors.update(_read_file(storage, shard))
-            return tensors
+            return [value for shard in sorted(shards) for value in _read_file(storage, shard)]
     steps = [int(match[1]) for name in found if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
     if steps:  # a Trainer's output folder
         return _read_folder(open_storage(storage.url(f"checkpoint-{max(steps)}")))
@@ -53,19 +52,19 @@ def _read_folder(storage: Storage) -> dict[str, Tensor]:
     )
 
 
-def _read_file(storage: Storage, name: str) -> dict[str, Tensor]:
+def _read_file(storage: Storage, name: str) -> Values:
     with _open(storage, name) as file:
         try:
-            tensors = dict(flatten(_load(file)))
+            values = list(flatten(_load(file)))
         except Exception as error:  # whatever a damaged file makes the readers raise
             why = str(error).partition("\n")[0][:200]
             raise ConfigError(f"init_from: cannot read {storage.url(name)}: {why}") from None
-    if not tensors:
+    if not any(isinstance(value, Tensor) for _, value in values):
         raise ConfigError(
             f"init_from: {storage.url(name)} holds no state dict. A whole pickled module cannot "
             "be read without running its code: save its state_dict()."
         )
-    return tensors
+    return values
 
 
 def _open(storage: Storage, name: str) -> IO[bytes]:
@@ -74,12 +73,23 @@ def _open(storage: Storage, name: str) -> IO[bytes]:
     return io.BytesIO(storage.read(name, _ANY_SIZE))
 
 
-def flatten(state: Any, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Tensor):
-        yield prefix[:-1], state
-    elif isinstance(state, Mapping):
+def flatten(state: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each value that is not a plain container, under a name such as `layers[0].weight`."""
+    if id(state) in inside:  # a container that holds itself
+        return
+    if isinstance(state, Mapping):
         for key, value in state.items():
-            yield from flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{path}.{key}" if path else str(key), (*inside, id(state)))
+    elif isinstance(state, list | tuple | collections.deque):
+        for number, value in enumerate(state):
+            yield from flatten(value, f"{path}[{number}]", (*inside, id(state)))
+    else:
+        yield path, state
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether it is a tensor, or stands for an object that had some and could not be read."""
+    return isinstance(value, Tensor) or (isinstance(value, _Blank) and value.had_tensors)
 
 
 def _load(file: IO[bytes]) -> Any:
@@ -103,16 +113,16 @@ def _load(file: IO[bytes]) -> Any:
 class _Blank:
     """Stands for any class or function that a pickle names, and does nothing."""
 
-    def __init__(self, *_: Any, **__: Any) -> None: ...
+    had_tensors = False
 
-    def __call__(self, *_: Any) -> "_Blank":
+    def __new__(cls, *parts: Any, **named: Any) -> "_Blank":
+        return super().__new__(cls)(parts, named)
+
+    def __call__(self, *parts: Any) -> "_Blank":
+        self.had_tensors |= any(holds_tensors(value) for _, value in flatten(parts))
         return self
 
-    def __setitem__(self, *_: Any) -> None: ...
-
-    def append(self, _: Any) -> None: ...
-
-    add = __setstate__ = append
+    __setitem__ = __setstate__ = append = add = __call__
 
 
 class _TensorsOnly(pickle.Unpickler):

@@ -1,0 +1,144 @@
+"""After a commit, delete what this run wrote and no longer keeps. No failure here ends a run."""
+
+import json
+import os
+from collections.abc import Collection, Iterable
+
+from tpuloop.checkpoint import retention
+from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint.manifest import Damaged, Manifest
+from tpuloop.checkpoint.retention import Facts, Retention
+from tpuloop.checkpoint.run_folder import COMMITTED, KEPT, Name
+from tpuloop.checkpoint.storage import StorageError
+from tpuloop.errors import CheckpointError, some
+from tpuloop.process import warn
+
+History = dict[Name, Facts]  # oldest first
+
+
+class Pruner:
+    """It remembers what it has read, so that a save does not open every manifest again."""
+
+    def __init__(self, lease: Lease, policy: Retention) -> None:
+        self._lease, self._policy = lease, policy
+        self._folder, self._storage = lease.folder, lease.folder.storage
+        self._facts: dict[Name, Facts | None] = {}  # None for one that this run did not write
+        self._spared: set[Name] = set()  # not to be deleted in this launch
+        self._nan_told: set[str] = set()
+        self._has_failed = False
+
+    def prune(self, name: Name, manifest: Manifest) -> None:
+        """`name` has just been committed. Raises only if the launch has lost its lease."""
+        self._facts[name] = Facts.of(manifest)
+        try:
+            self._lease.check_is_latest()
+        except StorageError as error:
+            self._warn_once(error)
+            return
+        try:
+            self._prune(name, manifest)
+        except Exception as error:  # whatever it is, the training is worth more than the space
+            self._warn_once(error)
+
+    def _prune(self, latest: Name, manifest: Manifest) -> None:
+        survey = self._folder.survey()
+        history = self._history(sorted({latest, *survey.committed}))
+        wanted = self._for_good(history) | self._before_nan(history) | {latest.step}
+        for name in history.keys() - self._kept(history, wanted):
+            if self._is_source(name, manifest) or self._storage.is_link(name.folder):
+                self._spared.add(name)
+            elif self._storage.is_protected(name.folder):
+                self._spare(name, f"{self._folder.url_of(name)} is write-protected")
+
+        # The record goes first: a checkpoint that is on it and has no manifest is damaged.
+        kept = self._kept(history, wanted)
+        self._storage.replace(COMMITTED, json.dumps([str(name) for name in sorted(kept)]).encode())
+        for name in sorted(history.keys() - kept):
+            self._delete(name)
+        for name in survey.partial:  # what dead saves left behind
+            if name.launch <= self._lease.number and name not in self._spared:
+                self._delete(name, manifest.files)
+
+    def _kept(self, history: History, wanted: Collection[int]) -> set[Name]:
+        spared = self._spared & history.keys()
+        newest = {name.step: name for name in history}  # of those at one step
+        steps = {*self._policy.keep(newest, None), *wanted, *(name.step for name in spared)}
+        steps = retention.with_their_bests(steps, list(history.values()))
+        return spared | {name for step, name in newest.items() if step in steps}
+
+    def _for_good(self, history: History) -> set[int]:
+        """A promise is marked, since the manifests that show it may themselves be pruned."""
+        marks = self._storage.list(KEPT)
+        steps = {name.step for name in history if str(name) in marks}
+        steps |= retention.promised(list(history.values()))
+        for name in history:
+            if name.step in steps and str(name) not in marks:
+                self._storage.write(f"{KEPT}/{name}", [])
+        return steps
+
+    def _before_nan(self, history: History) -> set[int]:
+        found = retention.before_nan(list(history.values()))
+        known = {value: facts.step for value, facts in found.items() if facts.nan is not None}
+        if news := sorted(known.keys() - self._nan_told):
+            self._nan_told.update(news)
+            step = min(known[value] for value in news)
+            warn(
+                f"NaN has appeared in {some(news)} since step {step}, so that checkpoint is kept. "
+                f"If it is not meant, go back with: tpuloop rewind {self._folder.url} {step}"
+            )
+        return {facts.step for facts in found.values()}
+
+    def _history(self, names: list[Name]) -> History:
+        """Those that this run wrote. The others are never deleted, and count for nothing."""
+        if unread := [name for name in names if name not in self._facts]:
+            recorded = self._folder.recorded() or []
+            self._facts.update({name: self._read(name, name in recorded) for name in unread})
+        return {name: facts for name in names if (facts := self._facts[name])}
+
+    def _read(self, name: Name, on_record: bool) -> Facts | None:
+        try:
+            manifest = self._folder.open(name).manifest
+        except CheckpointError as error:
+            if on_record and self._storage.list(name.folder):  # or it was deleted by hand
+                self._give_up(name, error)
+            return None
+        if manifest.launch is None:  # older releases did not sign their checkpoints
+            ours = on_record
+        else:
+            ours = manifest.launch == self._lease.token_of(name.launch)
+        return Facts.of(manifest) if ours and manifest.step == name.step else None
+
+    def _is_source(self, name: Name, manifest: Manifest) -> bool:
+        """Whether the config names this checkpoint, or a file in it."""
+        sources = [str(manifest.config.get(key) or "") for key in ("init_from", "resume_from")]
+        if self._storage.local:
+            sources = [os.path.realpath(os.path.expanduser(each)) for each in sources if each]
+        return any(str(name) in source.split("/") for source in sources)
+
+    def _delete(self, name: Name, files: Iterable[str] | None = None) -> None:
+        try:
+            self._lease.delete(name, files or self._folder.open(name).manifest.files)
+        except CheckpointError as error:
+            self._give_up(name, error)
+
+    def _give_up(self, name: Name, error: CheckpointError) -> None:
+        if isinstance(error, Damaged) and not self._storage.is_link(name.folder):
+            try:
+                self._lease.set_aside({name: str(error)})
+                warn(f"{self._folder.url_of(name)} is damaged, and set aside: {error}")
+                return
+            except StorageError as second:
+                error = second
+        self._spare(name, error)
+
+    def _spare(self, name: Name, why: object) -> None:
+        self._spared.add(name)
+        self._warn_once(why)
+
+    def _warn_once(self, why: object) -> None:
+        if not self._has_failed:
+            warn(
+                f"an old checkpoint was not pruned: {why}. Training goes on. "
+                "Delete by hand what you do not need."
+            )
+        self._has_failed = True
