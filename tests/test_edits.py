@@ -333,3 +333,29 @@ def test_a_frozen_weight_that_changes_through_data_is_saved(device):
     on(device, train)
     assert_same_run("straight", "run")
     assert list(tpuloop.load("run")["model"]) == ["blocks.0.0.bias", "head.weight", "head.bias"]
+
+
+class Marked(jobs.Job):
+    """Shards two weights on a mesh of its own, and otherwise than parallel.shard would."""
+
+    def setup(self):
+        import torch_xla.distributed.spmd as xs
+
+        mesh, model = xs.Mesh([3, 2, 1, 0], (2, 2), ("a", "b")), self.state.model
+        xs.mark_sharding(model.blocks[0][0].weight, mesh, (None, "b"))
+        xs.mark_sharding(model.head.weight, mesh, ("a", "b"))
+
+
+@pytest.mark.xla
+def test_the_users_own_sharding_survives():
+    def train():
+        import torch_xla
+
+        values = config(device="xla", engine=None, data__eval=None, train__steps=6)
+        states = Marked(values, "run_dir=straight").fit(), in_launches(Marked, values, stops=[3])
+        spec = torch_xla._XLAC._get_xla_sharding_spec
+        return [[spec(weight) for weight in state.model.parameters()] for state in states]
+
+    straight, resumed = isolated(train, env={"CPU_NUM_DEVICES": 4})
+    assert straight == resumed and "devices=[2,2]" in resumed[2]
+    assert_same_run("straight", "run")

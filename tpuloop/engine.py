@@ -241,7 +241,8 @@ class Engine:
 
     def loss(self, batch: Any) -> Loss:
         """A scalar mean, or {"loss": mean, "weight": what it is a mean over, other scalars}."""
-        return default_loss.loss(self.state.model, batch)
+        note_scored = self.__stepper.note_scored if self.__feed else lambda _: None
+        return default_loss.loss(self.state.model, batch, note_scored)
 
     def update(self, batches: Sequence[Any]) -> None:
         """One whole step, from its micro-batches."""

@@ -77,15 +77,19 @@ class Layout:
     def is_sharded(self, tensor: Tensor) -> bool:
         return False
 
+    def sharding_of(self, tensor: Tensor) -> str:
+        """A note for a checkpoint, by which the same layout can shard a tensor as it was."""
+        return ""
+
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
         """Host copies of what this process holds of each tensor, good until the next snapshot."""
         return [[HostSlice.whole(copy)] for copy in self.device.snapshot(tensors)]
 
-    def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
-        """The parts of a stored tensor that this process needs, to shard it `like` another."""
+    def boxes(self, shape: Sequence[int], like: Any) -> list[Box]:
+        """The parts of a stored tensor that this process needs, to be `like` a tensor or a note."""
         return [Box.whole(shape)]
 
-    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
+    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Any) -> Tensor:
         """The device tensor that those parts belong to."""
         return parts[0].to(self.device.torch_device)
 

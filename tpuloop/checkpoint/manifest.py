@@ -84,6 +84,7 @@ class StoredTensor(pydantic.BaseModel):
     shape: Shape
     host: bool  # stays on the host when the run is on an accelerator, as Adam's step does
     sharded: bool = False
+    sharding: str = ""  # in the words of the layout that wrote it
     slices: list[Slice]
 
     def piece(self, part: Slice) -> Piece:

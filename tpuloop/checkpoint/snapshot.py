@@ -43,6 +43,8 @@ class Snapshot:
 class Layout(Protocol):
     def is_sharded(self, tensor: Tensor) -> bool: ...
 
+    def sharding_of(self, tensor: Tensor) -> str: ...
+
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]: ...
 
 
@@ -70,6 +72,7 @@ def take(items: Mapping[str, Item], layout: Layout, rank: int) -> Snapshot:
     written = {}
     for key, (tensor, per_rank) in live.items():
         snapshot.tensors[key].sharded = layout.is_sharded(tensor)
+        snapshot.tensors[key].sharding = layout.sharding_of(tensor)
         if rank == 0 or per_rank or snapshot.tensors[key].sharded:
             written[key] = tensor
     snapshot.slices = dict(zip(written, layout.snapshot(list(written.values())), strict=True))

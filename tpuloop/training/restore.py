@@ -25,7 +25,7 @@ from tpuloop.training.optimizer_state import OptimizerMatch, has_torchs_format, 
 
 class _Place(NamedTuple):
     on_device: bool
-    like: Tensor | None = None  # a sharded tensor whose layout to take
+    like: Tensor | str | None = None  # a sharded tensor, or a layout's note of a sharding
 
 
 _HOST = _Place(on_device=False)
@@ -105,7 +105,8 @@ class Restore:
                 for parameter in parameters:
                     for ref, _ in _pairs(match.state_of(parameter, saved), None):
                         on_device = counts_on_device or not self._tensors[ref.key].host
-                        yield ref.key, self._like(parameter) if on_device else _HOST
+                        place = self._as_saved(ref) or self._like(parameter)
+                        yield ref.key, place if on_device else _HOST
             return
         for ref, fresh in _pairs(saved, state_of(obj)):
             if obj is self._state.cursor:
@@ -124,11 +125,19 @@ class Restore:
             return self._like(fresh) if fresh.device.type == self._backend.device.type else _HOST
         if stored.host:
             return _HOST
-        if same_layout and not stored.sharded:
-            return _Place(on_device=True)
+        if place := self._as_saved(ref):
+            return place
         candidates = [*([] if fresh is None else [fresh]), *self._state.model.parameters()]
         alike = [tensor for tensor in candidates if list(tensor.shape) == stored.shape]
         return next((self._like(t) for t in alike if self._layout.is_sharded(t)), _Place(True))
+
+    def _as_saved(self, ref: Ref) -> _Place | None:
+        """On the layout that wrote it, a tensor is sharded as it was, if the manifest says how."""
+        stored = self._tensors[ref.key]
+        same_layout = self._checkpoint.manifest.layout == self._backend.description
+        if same_layout and (stored.sharding or not stored.sharded):
+            return _Place(on_device=True, like=stored.sharding or None)
+        return None
 
     def _like(self, tensor: Tensor) -> _Place:
         return _Place(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)

@@ -72,8 +72,13 @@ def plain_copies(tensors: list[Tensor]) -> list[Tensor]:
     return copies
 
 
+def sharding_of(tensor: Tensor) -> str:
+    """In XLA's notation, such as {devices=[2,1]0,1}."""
+    return _XLAC._get_xla_sharding_spec(tensor)
+
+
 def is_sharded(tensor: Tensor) -> bool:
-    return "devices=" in _XLAC._get_xla_sharding_spec(tensor)
+    return "devices=" in sharding_of(tensor)
 
 
 def local_shards(tensor: Tensor) -> list[HostSlice]:

@@ -1,8 +1,11 @@
 """XLA SPMD: one program over all chips, run by one process on each host."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
@@ -16,6 +19,8 @@ from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
 
 _AXIS = "chips"
+# The tiles along each dimension, and then their chips: listed, or as a transposed range.
+_SHARDING = re.compile(r"{devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)")
 
 
 class Spmd(Layout):
@@ -68,24 +73,51 @@ class Spmd(Layout):
         whole = iter(super().snapshot([each for each in tensors if not self.is_sharded(each)]))
         return [private.local_shards(t) if self.is_sharded(t) else next(whole) for t in tensors]
 
-    def boxes(self, shape: Sequence[int], like: Tensor | None) -> list[Box]:
-        dim = self._restored_dim(shape, like)
-        if dim is None:
-            return [Box.whole(shape)]
-        return [Box.chunk(shape, dim, chip, self.chips) for chip in self._own_chips]
+    def sharding_of(self, tensor: Tensor) -> str:
+        """XLA shards what it computes as it sees fit, and the last bits of a step depend on it."""
+        return private.sharding_of(tensor) if self.is_sharded(tensor) else ""
 
-    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Tensor | None) -> Tensor:
-        dim = self._restored_dim(shape, like)
-        if dim is None:
+    def boxes(self, shape: Sequence[int], like: Any) -> list[Box]:
+        tiles = _tiles(shape, like)
+        if tiles is None:
+            return [Box.whole(shape)]
+        return [
+            _tile(shape, tiles.shape, np.argwhere(tiles == chip)[0]) for chip in self._own_chips
+        ]
+
+    def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Any) -> Tensor:
+        tiles = _tiles(shape, like)
+        if tiles is None:
             tensor = parts[0].to(self.device.torch_device)
             xs.mark_sharding(tensor, self._mesh, _partition(len(shape), None))
             return tensor
-        full = Box.chunk(shape, dim, 0, self.chips).shape
-        sharding = self._mesh.get_op_sharding(_partition(len(shape), dim))
+        full = _tile(shape, tiles.shape, [0] * len(shape)).shape
+        sharding = xs.Mesh(tiles.flatten(), tiles.shape).get_op_sharding(tuple(range(len(shape))))
         return private.from_shards([_padded(part, full) for part in parts], sharding, shape)
 
-    def _restored_dim(self, shape: Sequence[int], like: Tensor | None) -> int | None:
-        return self._split_dim(shape) if like is not None and like.shape == tuple(shape) else None
+
+def _tiles(shape: Sequence[int], like: Tensor | str | None) -> np.ndarray | None:
+    """The chip that holds each tile. An extra last dimension lists the copies of one tile."""
+    if isinstance(like, Tensor):
+        like = private.sharding_of(like) if like.shape == tuple(shape) else None
+    match = _SHARDING.match(like or "")
+    if match is None:
+        return None
+    counts, listed, iota, order = (_numbers(text) for text in match.groups())
+    chips = np.array(listed) if listed else np.arange(math.prod(iota)).reshape(iota)
+    return chips.transpose(order or range(chips.ndim)).reshape(counts)
+
+
+def _numbers(text: str | None) -> list[int]:
+    return [int(number) for number in text.split(",")] if text else []
+
+
+def _tile(shape: Sequence[int], counts: Sequence[int], place: Sequence[int]) -> Box:
+    spans = [
+        Box.chunk([size], 0, int(n), count)
+        for size, count, n in zip(shape, counts, place, strict=False)
+    ]
+    return Box(tuple(span.start[0] for span in spans), tuple(span.shape[0] for span in spans))
 
 
 class _SplitRows:
