@@ -241,8 +241,9 @@ class Engine:
 
     def loss(self, batch: Any) -> Loss:
         """A scalar mean, or {"loss": mean, "weight": what it is a mean over, other scalars}."""
-        note_scored = self.__stepper.note_scored if self.__feed else lambda _: None
-        return default_loss.loss(self.state.model, batch, note_scored)
+        if self.__feed is None:  # outside a run, as in a unit test
+            return default_loss.loss(self.state.model, batch)
+        return default_loss.loss(self.state.model, batch, self.__stepper.note_scored)
 
     def update(self, batches: Sequence[Any]) -> None:
         """One whole step, from its micro-batches."""

@@ -114,7 +114,6 @@ class Header(pydantic.BaseModel):
     config: dict[str, Any] = {}
     progress: Progress = Progress()
     inexact: list[str] = []  # what is known not to resume exactly
-    scalars: dict[str, float] = {}  # of the latest step, in case it proves to be the last
 
 
 class Manifest(Header):
