@@ -7,6 +7,14 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from typing import TextIO
+
+# Each asks a run to save and stop. Windows has no SIGHUP.
+STOP_SIGNALS = tuple(
+    each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")
+)
+# What a stream raises if it is broken, closed or None.
+STREAM_ERRORS = OSError, ValueError, AttributeError
 
 _PR_SET_PDEATHSIG = 1
 
@@ -42,6 +50,14 @@ def interactive() -> bool:
 
 def warn(message: str) -> None:
     """Not `warnings.warn`: these are for whoever runs the job, and no filter should hide them."""
+    write_line(f"warning: {message}", sys.stderr)
+
+
+def write_line(text: str, stream: TextIO) -> None:
+    """Write above any progress bar. A stream that cannot take the line is no reason to stop."""
     from tqdm import tqdm
 
-    tqdm.write(f"warning: {message}", file=sys.stderr)
+    with contextlib.suppress(*STREAM_ERRORS):
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        stream.flush()

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import tpuloop
+from tpuloop.distributed import output
 from tpuloop.errors import Error
+from tpuloop.process import write_line
 
 _COMMANDS = {
     "train": "Train what a config describes, or go on from its last checkpoint.",
@@ -34,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # rank 0 has the same to say, and then torchrun ends this one
-        print(f"error: {error}", file=sys.stderr)
+        with output.guarded():
+            write_line(f"error: {error}", sys.stderr)
         return error.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,9 +1,11 @@
 """`tpuloop train`: run a config's engine, here or in several processes."""
 
 from tpuloop.config.loader import load_config
+from tpuloop.distributed import output
 from tpuloop.process import quick_imports
 
 
+@output.guarded()
 def run(config: str, overrides: list[str]) -> int:
     load_config(config, *overrides)  # a typo need not wait for torch to import
     with quick_imports():

@@ -1,16 +1,18 @@
 """Any rank may ask for a save or a stop, and so may a signal or a clock. All ranks agree on it."""
 
 import math
+import os
 import signal
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tpuloop.distributed import output
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.signals import Signals
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Interrupted
-from tpuloop.process import interactive
+from tpuloop.process import interactive, warn
 
 
 class Requests(NamedTuple):
@@ -20,7 +22,7 @@ class Requests(NamedTuple):
 
 
 class Control(Signals):
-    """While it is entered, SIGTERM and Ctrl-C are requests to stop."""
+    """While it is entered, SIGTERM, SIGHUP and Ctrl-C are requests to stop."""
 
     def __init__(
         self,
@@ -42,6 +44,12 @@ class Control(Signals):
         self.restart_save_timer()  # start-up does not count
         super().__enter__()
         return self
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        super().__exit__()
+        self.signal = self.signal or self.received  # it may have come after the last agreement
+        if self.signal and kind is GeneratorExit:
+            _pass_on(signal.Signals(self.signal))
 
     def request_save(self) -> None:
         self._save = True
@@ -74,3 +82,15 @@ class Control(Signals):
             raise KeyboardInterrupt
         if self.signal:
             raise Interrupted(self.signal)
+
+
+def _pass_on(number: signal.Signals) -> None:
+    """The caller has left steps(). Python drops what a discarded generator raises, so exit here."""
+    warn(f"the loop over steps() was left after {number.name}, so it saves nothing more")
+    if callable(handler := signal.getsignal(number)) and (
+        handler is not signal.default_int_handler or interactive()
+    ):
+        signal.raise_signal(number)
+    else:
+        output.drain()
+        os._exit(128 + number)

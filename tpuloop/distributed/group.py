@@ -14,11 +14,13 @@ import torch
 import torch.distributed as dist
 
 from tpuloop.errors import ConfigError, Error
+from tpuloop.process import STREAM_ERRORS
 
 T = TypeVar("T")
 
 FAILURE = "failure"  # where the Board holds the first error: its exit status and its text
-_SLACK_S = 60  # the watchdog, which can say why, must time out before gloo does
+# The watchdog times the waits: unlike gloo, it can say why, and knows if a rank is still building.
+PATIENCE = datetime.timedelta(days=7)
 
 
 def launched() -> bool:
@@ -95,13 +97,17 @@ class Board:
             self._store.set(key, json.dumps(value))
         return first
 
+    def add(self, key: str, amount: int) -> int:
+        """Add to a count that all ranks share, and return it."""
+        return int(self._store.add(key, amount))
+
     def read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
 
 def join(timeout_s: float, cuda: bool = False, purpose: str = "loop") -> Group:
     """Meet the other ranks. A group serves one thread, so each `purpose` gets its own."""
-    timeout = datetime.timedelta(seconds=timeout_s + _SLACK_S)
+    timeout = datetime.timedelta(seconds=timeout_s) + PATIENCE
     if launched() and not dist.is_initialized():
         with _hushed():
             dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
@@ -120,7 +126,8 @@ def _host_group(_world: object, _purpose: str, timeout: datetime.timedelta) -> A
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
     """gloo prints a line to standard output on every rank, for every group."""
-    sys.stdout.flush()
+    with contextlib.suppress(*STREAM_ERRORS):
+        sys.stdout.flush()
     output = os.dup(1)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)

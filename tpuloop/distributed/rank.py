@@ -6,10 +6,12 @@ import pickle
 import signal
 import sys
 
+from tpuloop.distributed import output
 from tpuloop.errors import describe
 from tpuloop.process import die_with_parent, quick_imports
 
 
+@output.guarded()
 def main() -> None:
     job, parent = map(int, sys.argv[1:])
     die_with_parent(parent)  # before the slow imports
@@ -19,12 +21,13 @@ def main() -> None:
         import torch._dynamo  # noqa: F401 (every torch optimizer will)
         import torch.distributed as dist
 
+        from tpuloop.distributed import torch_settings
         from tpuloop.distributed.group import FAILURE, Board
 
     try:
         with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
             settings, work = pickle.loads(data)
-        settings.adopt()
+        torch_settings.adopt(settings)
         work()
     except Exception as error:  # too early for the watchdog
         status, text = describe(error)

@@ -1,20 +1,19 @@
-"""Turn SIGTERM and Ctrl-C into a request to save and stop. A second Ctrl-C does not wait."""
+"""Turn a stop signal into a request to save and stop. A second Ctrl-C does not wait."""
 
 import os
 import signal
 import threading
 from typing import Any
 
-from tpuloop.process import interactive
-
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+from tpuloop.distributed import output
+from tpuloop.process import STOP_SIGNALS, interactive
 
 
 class Signals:
     """While entered, notes signals in `received`. Afterwards the earlier handlers are back.
 
     A `supervised` rank hears one Ctrl-C twice, from the terminal and from its launcher, so it
-    leaves the counting to the launcher.
+    leaves the counting to the launcher. Only the main thread can take signals over.
     """
 
     def __init__(self, announce: bool = True, supervised: bool = False) -> None:
@@ -23,33 +22,43 @@ class Signals:
         self._interrupts = 0
         self._before: dict[int, Any] = {}
         self._wakeup: tuple[int, int] | None = None  # our pipe, and the descriptor it replaced
+        self._left = False
 
     def __enter__(self) -> "Signals":
-        if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._note) for number in _STOPS}
+        if on_main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in _heeded()}
             _entered.append(self)
             if not self._supervised and not interactive():
                 self._listen()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self in _entered:
-            _entered.remove(self)
-            for number, handler in self._before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-            if self._wakeup:
-                signal.set_wakeup_fd(self._wakeup[1])
-                os.close(self._wakeup[0])
+        self._left = True
+        # Two steps() may end in either order, but handlers must go back in the reverse of theirs.
+        while on_main_thread() and _entered and _entered[-1]._left:
+            _entered.pop()._put_back()
+
+    def _put_back(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._wakeup:
+            signal.set_wakeup_fd(self._wakeup[1])
+            os.close(self._wakeup[0])
 
     def _note(self, number: int, _frame: object) -> None:
+        if self._left:  # on another thread, which could not put the handlers back
+            self.__exit__()
+            if signal.getsignal(number) != self._note:
+                signal.raise_signal(number)
+            return
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1 and interactive():
             raise KeyboardInterrupt
-        if self._announce and not self.received:
-            again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
-            message = f"\n{signal.Signals(number).name}: saving, then stopping.{again}\n"
-            os.write(2, message.encode())  # not print(): this may have interrupted one
         self.received = self.received or number
+        if self._announce:
+            self._announce = False
+            again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
+            output.interject(f"\n{signal.Signals(number).name}: saving, then stopping.{again}")
 
     def _listen(self) -> None:
         """Python's handlers wait for the main thread, which may be minutes into a compile."""
@@ -57,24 +66,50 @@ class Signals:
         os.set_blocking(writer, False)
         self._wakeup = writer, signal.set_wakeup_fd(writer)
 
-        def count() -> None:
+        def listen() -> None:
             interrupts = 0
             while numbers := os.read(reader, 64):
+                for number in numbers:
+                    if signal.getsignal(number) == self._note:
+                        self.received = self.received or number
                 interrupts += numbers.count(signal.SIGINT)
                 if interrupts > 1:
                     os._exit(128 + signal.SIGINT)
             os.close(reader)
 
-        threading.Thread(target=count, name="tpuloop-signals", daemon=True).start()
+        threading.Thread(target=listen, name="tpuloop-signals", daemon=True).start()
 
 
 _entered: list[Signals] = []
 
 
+def pending() -> int:
+    """The signal that a loop in this process has had, and has not yet stopped for. Or else 0."""
+    return max((each.received for each in _entered[:] if not each._left), default=0)
+
+
+def obey_as_first_process() -> None:
+    """Linux drops a signal that a container's first process has no handler for."""
+    if os.getpid() == 1 and on_main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: os._exit(128 + number))
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _heeded() -> list[signal.Signals]:
+    """nohup ignores SIGHUP, so that the run outlives its terminal."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
+
+
 def _forget_in_child() -> None:
     """A forked child is no part of the loop, and must not shrug SIGTERM off."""
-    for signals in reversed(_entered[:]):
-        signals.__exit__()
+    while _entered:
+        _entered.pop()._put_back()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

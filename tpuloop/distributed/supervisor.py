@@ -19,20 +19,22 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from tpuloop.distributed import output, torch_settings
 from tpuloop.distributed.group import FAILURE, Board
 from tpuloop.distributed.signals import Signals
 from tpuloop.errors import ConfigError, Error, Interrupted
-from tpuloop.process import in_notebook
+from tpuloop.process import STOP_SIGNALS, in_notebook, write_line
 
 _PARENT = "TPULOOP_SUPERVISOR"
 _POLL_S = 0.05
-_AFTER_SAVING = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_AFTER_SAVING = [128 + number for number in STOP_SIGNALS]
 
 
 def supervised() -> bool:
     return os.environ.get(_PARENT) == str(os.getppid())
 
 
+@output.guarded()
 def supervise(work: Callable[[], object], count: int, timeout_s: float) -> None:
     """Run `work` in `count` fresh processes. Raises what the first of them to fail raised."""
     listener = socket.create_server(("127.0.0.1", 0))
@@ -49,8 +51,8 @@ def supervise(work: Callable[[], object], count: int, timeout_s: float) -> None:
     with _packed(work) as job, Signals() as signals:
         try:
             ranks += (_start(job, rank, count, port) for rank in range(count))
-            outputs = [rank.stdout for rank in ranks if rank.stdout]
-            relays = [Thread(target=_relay, args=[output], daemon=True) for output in outputs]
+            pipes = [rank.stdout for rank in ranks if rank.stdout]
+            relays = [Thread(target=_relay, args=[pipe], daemon=True) for pipe in pipes]
             for relay in relays:
                 relay.start()
             _wait(ranks, Board(store), signals, timeout_s)
@@ -61,6 +63,8 @@ def supervise(work: Callable[[], object], count: int, timeout_s: float) -> None:
                 rank.wait()
         for relay in relays:
             relay.join(1)
+    if signals.received:  # too late for the ranks to hear of it
+        raise Interrupted(signals.received)
 
 
 def _wait(
@@ -91,7 +95,7 @@ def _wait(
 
 
 def _death(rank: int, code: int, signals: Signals) -> BaseException:
-    if -code in (signal.SIGINT, signal.SIGTERM):  # it came before training began
+    if -code in STOP_SIGNALS:  # it came before training began
         return Interrupted(signals.received or -code)
     if code > 0:
         return Error(f"rank {rank} exited with status {code}")
@@ -103,7 +107,7 @@ def _packed(work: Callable[[], object]) -> IO[bytes]:
     """cloudpickle sends a class from a notebook or a script whole, so ranks need not import it."""
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     try:
-        cloudpickle.dump((_TorchSettings(), work), file)
+        cloudpickle.dump((torch_settings.read(), work), file)
     except Exception as error:
         file.close()
         raise ConfigError(
@@ -112,23 +116,6 @@ def _packed(work: Callable[[], object]) -> IO[bytes]:
         ) from error
     file.flush()
     return file
-
-
-class _TorchSettings:
-    """What the caller has set globally, and a fresh process would not have."""
-
-    def __init__(self) -> None:
-        self._dtype = torch.get_default_dtype()
-        self._exact = torch.are_deterministic_algorithms_enabled()
-        self._cudnn = torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
-        self._matmul = torch.backends.cuda.matmul.fp32_precision
-
-    def adopt(self) -> None:
-        torch.set_default_dtype(self._dtype)
-        torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = self._cudnn
-        torch.backends.cuda.matmul.fp32_precision = self._matmul
-        if self._exact:
-            torch.use_deterministic_algorithms(True)
 
 
 def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen[bytes]:
@@ -155,7 +142,7 @@ def _start(job: IO[bytes], rank: int, count: int, port: int) -> subprocess.Popen
     )
 
 
-def _relay(output: IO[bytes]) -> None:
-    with output:
-        for line in output:
-            print(line.decode(errors="replace"), end="", flush=True)
+def _relay(pipe: IO[bytes]) -> None:
+    with pipe:
+        for line in pipe:
+            write_line(line.decode(errors="replace").removesuffix("\n"), sys.stdout)

@@ -5,19 +5,23 @@ import enum
 import faulthandler
 import os
 import re
+import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
+from tpuloop.distributed import output, signals
 from tpuloop.distributed.group import FAILURE, Board, Group
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.errors import Interrupted, describe
-from tpuloop.process import interactive
+from tpuloop.process import STREAM_ERRORS, interactive
 
 _POLL_S = 0.25
 _GRACE_S = 3.0  # for other ranks to be heard
+_JOIN_S = 30.0  # the least that ranks get to meet, since each must import torch first
 _LOST_PEER = re.compile(r"(gloo|NCCL).*(closed by peer|reset by peer|Broken pipe|remote process)")
 
 
@@ -39,8 +43,15 @@ class Phase(enum.Enum):
         self.words, self.account = words, account
 
 
+class Overdue(BaseException):
+    """Raised inside an `optional` call. It is no Exception, which a retry loop would catch."""
+
+
 class Watchdog:
-    """Knows what this rank is doing and since when, and adds that time to `seconds`."""
+    """Knows what this rank is doing and since when, and adds that time to `seconds`.
+
+    While it is entered, it times that, and guards the process's output. It can be entered again.
+    """
 
     def __init__(self, timeout_s: float, seconds: dict[str, float]) -> None:
         self._timeout_s, self.seconds = timeout_s, seconds
@@ -48,8 +59,11 @@ class Watchdog:
         self._board: Board | None = None
         self._phase, self._idle_s, self._bounded = Phase.STARTING, 0.0, False
         self._since = time.perf_counter()
-        self._watched = threading.get_ident()
-        self._done = threading.Event()
+        self._signalled_s = 0.0  # the time in this phase since a stop signal
+        self._excuses = 0  # the count on the board, when this rank last looked
+        self._optional_s: float | None = None  # the time that an optional call has left
+        self._delays_save = False
+        self._outer: list[tuple[Phase, bool]] = []  # the phase at each entry
 
     def watch(self, group: Group) -> None:
         if group.size > 1 and self._board is None:
@@ -60,18 +74,58 @@ class Watchdog:
         now = time.perf_counter()
         self.seconds[self._phase.account] += now - self._since
         self._phase, self._bounded = phase, bounded
-        self._since, self._idle_s = now, 0.0
+        self._since, self._idle_s, self._signalled_s = now, 0.0, 0.0
 
     def beat(self) -> None:
         """Note progress within a phase."""
         self._idle_s = 0.0
 
+    @contextlib.contextmanager
+    def optional(self, delays_save: bool) -> Iterator[None]:
+        """Goes around a call that the run can do without. If it stalls, Overdue is raised in it.
+
+        A signal does that, as it also ends a wait for a socket or a lock. If the call
+        `delays_save`, it gets only a few more seconds once the run has been told to stop.
+        """
+        if not signals.on_main_thread():
+            yield
+            return
+
+        def interrupt(*_: object) -> None:
+            if self._optional_s is not None and self._optional_s <= 0:
+                self._optional_s = None
+                raise Overdue
+
+        before = signal.signal(signal.SIGURG, interrupt)  # which is ignored, should it come late
+        self._optional_s, self._delays_save = self._timeout_s, delays_save
+        try:
+            yield
+        finally:
+            self._optional_s = None
+            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+
     def __enter__(self) -> "Watchdog":
-        self._thread = threading.Thread(target=self._run, name="tpuloop-watchdog", daemon=True)
-        self._thread.start()
+        self._outer.append((self._phase, self._bounded))
+        if len(self._outer) == 1:
+            signals.obey_as_first_process()
+            self._guard = contextlib.ExitStack()
+            self._guard.enter_context(output.guarded())
+            self._watched, self._idle_s = threading.get_ident(), 0.0
+            self._since = time.perf_counter()
+            self._done = threading.Event()
+            self._thread = threading.Thread(target=self._run, name="tpuloop-watchdog", daemon=True)
+            self._thread.start()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        outer = self._outer.pop()
+        if self._outer:  # the code around this one goes on, and is timed as it was
+            self.phase(*outer)
+        else:
+            with self._guard:
+                self._stop(error)
+
+    def _stop(self, error: BaseException | None) -> None:
         self._done.set()
         self._thread.join()
         if self._board is None:
@@ -88,20 +142,64 @@ class Watchdog:
         # Counting polls, not reading a clock: a suspended process has not stalled.
         while not self._done.wait(_POLL_S):
             self._idle_s += _POLL_S
-            stalled = self._idle_s > self._timeout_s
+            excused = self._time_optional_call() or self._is_building()
             if self._board is not None:
-                self._poll(self._board, stalled)
-            elif stalled and self._bounded and not interactive():
-                self._fail_stalled([self._whereabouts()])
+                self._poll(self._board, excused)
+            else:
+                self._poll_alone(excused)
 
-    def _poll(self, board: Board, stalled: bool) -> None:
+    def _time_optional_call(self) -> bool:
+        """Whether one is under way, and had time left."""
+        left = self._optional_s
+        if left is None or left <= 0:
+            return False
+        if self._delays_save and signals.pending():
+            left = min(left, _GRACE_S)
+        self._optional_s = left - _POLL_S
+        if left <= _POLL_S:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        return True
+
+    def _is_building(self) -> bool:
+        return self._phase is Phase.BUILDING and not self._waits_for_ranks()
+
+    def _waits_for_ranks(self) -> bool:
+        """By the stack, since a hook may wait at a barrier of its own."""
+        frame = sys._current_frames().get(self._watched)
+        module = frame.f_globals.get("__name__", "") if frame else ""
+        return bool(module.startswith("torch.distributed"))
+
+    def _poll_alone(self, excused: bool) -> None:
+        """For a single process, or a rank that has not met the others yet."""
+        if excused:
+            self.beat()
+        number = signals.pending()
+        if number and not (number == signal.SIGINT and interactive()):
+            self._signalled_s += _POLL_S
+        if self._bounded and self._idle_s > self._timeout_s and not interactive():
+            self._fail_stalled([self._whereabouts()])
+        if self._signalled_s > self._timeout_s + _GRACE_S:  # even where nothing else is timed
+            self._fail_stalled([self._whereabouts()])
+        joining = self._phase is Phase.STARTING and self._waits_for_ranks()
+        if joining and self._idle_s > max(self._timeout_s, _JOIN_S):
+            self._fail(
+                1,
+                f"the other ranks did not all join within {self._idle_s:.0f} s. Check that each "
+                "was started, with the same address and port, or raise parallel.timeout_s.",
+            )
+
+    def _poll(self, board: Board, excused: bool) -> None:
         # Native code that keeps the GIL stops this thread too. faulthandler does not need it.
         backstop_s = self._timeout_s + 4 * _GRACE_S
         faulthandler.dump_traceback_later(backstop_s, exit=True, file=2)
         try:
             if failure := board.read(FAILURE):
                 self._fail(*failure)
-            leads = stalled and board.post("stall", "")
+            excuses = board.add("excuses", int(excused))
+            if excuses != self._excuses:  # some rank is rightly busy, so all may wait for it
+                self._excuses = excuses
+                self.beat()
+            leads = self._idle_s > self._timeout_s and board.post("stall", "")
             if leads or board.read("stall") is not None:
                 board.post(f"where/{self._group.rank}", self._whereabouts())
             if leads:
@@ -130,6 +228,9 @@ class Watchdog:
             f"the run stalled for more than parallel.timeout_s ({self._timeout_s:g} s). "
             "If this wait is expected, raise it.\n"
         )
+        if number := signals.pending():
+            name = signal.Signals(number).name
+            headline += f"It has had {name}, but did not get to save and stop.\n"
         self._fail(1, "\n".join([headline, *whereabouts]).rstrip())
 
     def _fail(self, status: int, text: str) -> NoReturn:
@@ -138,10 +239,18 @@ class Watchdog:
             with contextlib.suppress(RuntimeError):
                 first = self._board.post(FAILURE, (status, text))
                 status, text = self._board.read(FAILURE) or (status, text)
-        if first and not supervised():  # a supervisor reads the board, and raises it there
-            print(f"error: {text}", file=sys.stderr, flush=True)
-        elif not first:
+        if not first:
             time.sleep(2 * _POLL_S)  # or torchrun might kill the first before it has spoken
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
+        relayed = supervised() and self._board is not None  # a supervisor raises what is posted
+
+        def last_words() -> None:
+            if first and not relayed:
+                with contextlib.suppress(*STREAM_ERRORS):
+                    print(f"error: {text}", file=sys.stderr, flush=True)
+            output.drain()
+
+        # In a thread, because the stalled one may hold a stream's lock.
+        speaker = threading.Thread(target=last_words, daemon=True)
+        speaker.start()
+        speaker.join(_GRACE_S)
         os._exit(status)  # a normal exit can wait for ever on a stuck collective

@@ -1,5 +1,6 @@
 """What the user sees: a progress bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Mapping
@@ -7,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tpuloop.process import in_notebook, warn
+from tpuloop.process import STREAM_ERRORS, in_notebook, warn, write_line
 
 _BAR = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left"
 
@@ -25,8 +26,7 @@ class Console:
 
     def say(self, text: str) -> None:
         if self.speaks:
-            tqdm.write(text, file=sys.stdout)
-            sys.stdout.flush()
+            write_line(text, sys.stdout)
 
     def warn(self, text: str) -> None:
         if self.speaks:
@@ -46,7 +46,7 @@ class Console:
     def begin(self, step: int, total: int | None, batch_size: int) -> None:
         self._total, self._batch_size = total, batch_size
         self._mark = step, time.monotonic()
-        if self.speaks and (sys.stdout.isatty() or in_notebook()):
+        if self.speaks and (_on_terminal() or in_notebook()):
             self._bar = tqdm(
                 initial=step,
                 total=total,
@@ -77,6 +77,12 @@ class Console:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _on_terminal() -> bool:
+    with contextlib.suppress(*STREAM_ERRORS):
+        return sys.stdout.isatty()
+    return False
 
 
 def in_words(values: Mapping[str, float]) -> str:

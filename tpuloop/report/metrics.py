@@ -1,6 +1,7 @@
-"""Record rows of metrics: in metrics.jsonl, in TensorBoard and in the user's trackers.
+"""Record rows of metrics: in metrics.jsonl and in TensorBoard.
 
-Each checkpoint carries the rows so far, and the run's own file is a view.
+Each checkpoint carries the rows so far, and the run's own file is a view. So a failed write
+costs only a warning.
 """
 
 import contextlib
@@ -8,16 +9,18 @@ import importlib.util
 import json
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS
 from tpuloop.checkpoint.run_folder import RESTARTS
-from tpuloop.checkpoint.storage import Disk, Storage
+from tpuloop.checkpoint.storage import Disk, Storage, StorageError
 from tpuloop.config import targets
 from tpuloop.config.schema import Log
 from tpuloop.errors import ConfigError
+from tpuloop.process import warn
 from tpuloop.state import State
 
 MAX_BYTES = 2**34
@@ -40,53 +43,84 @@ def build_trackers(config: Log) -> list[Any]:
 class Recorder:
     """Makes every record end at the step that this launch goes on from, and adds to them."""
 
-    def __init__(self, config: Log, state: State, lease: Lease, trackers: list[Any]) -> None:
-        storage, self._trackers = lease.folder.storage, trackers
-        self.restarts = _note_restart(storage, state.step) if lease.number > 1 else []
+    def __init__(self, config: Log, state: State, lease: Lease) -> None:
+        storage = lease.folder.storage
+        self.restarts: list[dict[str, int]] = []
+        if lease.number > 1:
+            try:
+                self.restarts = _note_restart(storage, state.step)
+            except StorageError as error:
+                warn(f"this restart is not recorded, but the run goes on: {error}")
         self._files = [_Growing(storage, METRICS, state.history, encode_row)]
         if "tensorboard" in config.to:
             from tpuloop.report import tensorboard
 
             since, history = 0, bytes(state.history)
-            if storage.list(tensorboard.FOLDER) and state.step:  # it has the earlier steps' rows
+            if state.step and _has_files(storage, tensorboard.FOLDER):  # with the earlier rows
                 since = state.step
                 history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
             start = bytearray(tensorboard.opening(since, decode_rows(history)))
             name = tensorboard.file_name(lease.number)
             self._files.append(_Growing(storage, name, start, tensorboard.row))
-        self.tell_trackers("start", state.step)
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         for file in self._files:
             file.append(step, values)
-        self.tell_trackers("log", step, dict(values))
 
     def flush(self) -> None:
         for file in self._files:
             file.flush()
 
-    def tell_trackers(self, method: str, *arguments: Any) -> None:
-        for tracker in self._trackers:
-            if hasattr(tracker, method):
-                getattr(tracker, method)(*arguments)
-
 
 class _Growing:
-    """A file that only grows. A bucket cannot append, so there it is sent whole at `flush`."""
+    """A file that only grows. A bucket cannot append, so there it is sent whole at `flush`.
+
+    So is a file that has missed a row. A flush follows a commit, so it cannot bring back a run
+    folder that was deleted.
+    """
 
     def __init__(self, storage: Storage, path: str, data: bytearray, encode: Encode) -> None:
         self._storage, self._path, self._data, self._encode = storage, path, data, encode
-        storage.replace(path, bytes(data))
+        self._behind = self._warned = False
+        self._lock = threading.Lock()  # the checkpoint's writer flushes while the loop appends
+        self._write_whole()
 
     def append(self, step: int, values: Mapping[str, float]) -> None:
         data = self._encode(step, values)
-        self._data += data
-        if isinstance(self._storage, Disk):
-            self._storage.append(self._path, data)
+        if not isinstance(self._storage, Disk):
+            self._data += data
+            return
+        with self._lock:
+            self._data += data
+            if not self._behind:
+                try:
+                    self._storage.append(self._path, data)
+                except StorageError as error:
+                    self._fall_behind(error)
 
     def flush(self) -> None:
-        if not self._storage.local:
+        with self._lock:
+            if self._behind or not self._storage.local:
+                self._write_whole()
+
+    def _write_whole(self) -> None:
+        try:
             self._storage.replace(self._path, bytes(self._data))
+            self._behind = False
+        except StorageError as error:
+            self._fall_behind(error)
+
+    def _fall_behind(self, error: StorageError) -> None:
+        self._behind = True
+        if not self._warned:
+            self._warned = True
+            warn(f"the run goes on, and tries {self._path} again at each checkpoint: {error}")
+
+
+def _has_files(storage: Storage, folder: str) -> bool:
+    with contextlib.suppress(StorageError):  # the write that follows will warn
+        return bool(storage.list(folder))
+    return False
 
 
 def encode_row(step: int, values: Mapping[str, float]) -> bytes:

@@ -10,9 +10,11 @@ from tpuloop.backends import Backend
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.data.feed import FeedOptions
 from tpuloop.data.padding import PadCollate
+from tpuloop.process import warn
 from tpuloop.report import summary
 from tpuloop.report.console import Console, in_words
 from tpuloop.report.metrics import Recorder
+from tpuloop.report.trackers import Tracker
 from tpuloop.state import State
 from tpuloop.trees import Packed
 
@@ -39,7 +41,10 @@ class Reporter:
         self._monitors = backend.device.monitors(console.warn, isinstance(data.collate, PadCollate))
         self._profiling = contextlib.ExitStack()
         self._storage, self._profiled = storage, log.profile or [0, 0]
-        self._recorder = Recorder(log, state, lease, trackers) if backend.group.rank == 0 else None
+        self._recorder = Recorder(log, state, lease) if backend.group.rank == 0 else None
+        self._trackers = [Tracker(each, data.watchdog) for each in trackers]
+        for tracker in self._trackers:
+            tracker.start(state.step)
 
     def opening(self, about_resume: list[str]) -> None:
         config, layout, console = self._config, self._backend.layout, self._console
@@ -60,13 +65,14 @@ class Reporter:
             self._console.begin(state.step, state.known_steps, self._config.data.batch_size)
         first, last = self._profiled
         if state.step + 1 == first or (self._steps == 0 and first <= state.step < last):
-            self._profiling.enter_context(self._profile(f"steps-{state.step + 1}-{last}"))
+            with _profile_may_fail():
+                self._profiling.enter_context(self._profile(f"steps-{state.step + 1}-{last}"))
         with contextlib.ExitStack() as stack:
             for monitor in self._monitors:
                 stack.enter_context(monitor(state.step + 1, micro_batches))
             yield
         if state.step == last:
-            self._profiling.close()
+            self._end_profile()
         self._console.advance()
         self._steps += 1
         if self._steps % _SETTLING_STEPS == 0:
@@ -101,9 +107,9 @@ class Reporter:
 
     def close(self) -> None:
         self._console.end()
-        self._profiling.close()
-        if self._recorder:
-            self._recorder.tell_trackers("close")
+        self._end_profile()
+        for tracker in self._trackers:
+            tracker.close()
 
     def closing(self, signal_number: int, checkpoint: str | None) -> None:
         self.count_compiles("training")
@@ -114,6 +120,8 @@ class Reporter:
     def _record(self, values: Mapping[str, float]) -> None:
         if self._recorder:
             self._recorder.record(self._state.step, values)
+        for tracker in self._trackers:
+            tracker.log(self._state.step, values)
 
     @contextlib.contextmanager
     def _profile(self, name: str) -> Iterator[None]:
@@ -124,6 +132,10 @@ class Reporter:
             for file in (path for path in Path(folder).rglob("*") if path.is_file()):
                 self._storage.write(f"{target}/{file.relative_to(folder)}", [file.read_bytes()])
         self._console.say(f"The profile is in {self._storage.url(target)}")
+
+    def _end_profile(self) -> None:
+        with _profile_may_fail():
+            self._profiling.close()
 
     def _check_data_time(self) -> None:
         if self._steps == _SETTLING_STEPS:
@@ -138,3 +150,11 @@ class Reporter:
                     f"the loop spends {data / total:.0%} of its time waiting for data. Raise "
                     f"data.workers (now {self._data.workers}), or make samples cheaper to load."
                 )
+
+
+@contextlib.contextmanager
+def _profile_may_fail() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn(f"the run goes on without its profile: {error}")

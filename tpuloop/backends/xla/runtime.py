@@ -3,6 +3,7 @@
 import os
 import socket
 
+import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.runtime as xr
@@ -12,7 +13,7 @@ from tpuloop.backends.xla import private
 from tpuloop.backends.xla.device import XlaDevice
 from tpuloop.backends.xla.replicas import ReplicasInGraph, ReplicasOverHost
 from tpuloop.backends.xla.spmd import Spmd
-from tpuloop.distributed.group import Group
+from tpuloop.distributed.group import PATIENCE, Group
 from tpuloop.errors import ConfigError
 
 _RESTART = "Restart the process (in a notebook, the kernel), and run this before other XLA work."
@@ -32,8 +33,11 @@ def open_xla(index: int | None, shard: bool, group: Group) -> Layout:
             'tpuloop\'s `tpu` extra (pip install ".[tpu]" in its checkout), or set device=cpu.'
         )
     if group.size > 1:
-        return _process_per_chip(shard, group)
-    return _all_chips(shard) if index is None else _one_chip(index)
+        layout = _process_per_chip(shard, group)
+    else:
+        layout = _all_chips(shard) if index is None else _one_chip(index)
+    _enable_backward(layout.device.torch_device)
+    return layout
 
 
 def check_can_launch() -> None:
@@ -43,6 +47,20 @@ def check_can_launch() -> None:
             "parallel.processes needs the TPU, but this process has already opened it. "
             f"Set parallel.processes=1 to use all chips from here. Or else: {_RESTART}"
         )
+
+
+def _enable_backward(device: torch.device) -> None:
+    """Autograd starts a thread for each device at a process's first backward pass, and only then.
+
+    If that came before XLA's runtime was open, XLA has none, so its passes must run on this one.
+    """
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device=device, requires_grad=True).neg().backward()  # traced, not run
+    except RuntimeError as error:
+        if "device_ready_queues_" not in str(error):
+            raise
+        torch.autograd.set_multithreading_enabled(False)
 
 
 def _all_chips(shard: bool) -> Layout:
@@ -60,7 +78,7 @@ def _all_chips(shard: bool) -> Layout:
     if xr.process_count() == 1:
         return Spmd(XlaDevice(), Group(), shard)
     if not dist.is_initialized():  # a pod, whose runtime knows the hosts
-        dist.init_process_group("gloo", init_method="xla://")
+        dist.init_process_group("gloo", init_method="xla://", timeout=PATIENCE)
     return Spmd(XlaDevice(), Group(dist.group.WORLD), shard)
 
 
