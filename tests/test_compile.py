@@ -225,14 +225,14 @@ def test_a_step_that_cannot_be_replayed_is_traced_with_one_line_saying_why():
 @pytest.mark.xla
 @pytest.mark.parametrize(("steps", "doubt"), [(99, "5 to 35"), (20, "5 to 19")])
 def test_a_graph_that_has_gone_stale_stops_the_run_and_names_the_steps(steps, doubt):
-    class Drifts(jobs.Job):
-        scale = 2.0
+    scale = [2.0]  # in a closure, where replay cannot watch it
 
+    class Drifts(jobs.Job):
         def loss(self, batch):
-            return super().loss(batch) * self.scale
+            return super().loss(batch) * scale[0]
 
         def after_step(self):
-            self.scale += self.state.step == 10
+            scale[0] += self.state.step == 10
 
     def train():
         with pytest.raises(Error, match=f"Steps {doubt} are in doubt"):

@@ -1,6 +1,7 @@
 """The seam between the loop and a device that compiles the whole step."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from torch.optim import Optimizer
@@ -44,6 +45,8 @@ class Stepper(Update, Protocol):
     def compute(
         self, work: Callable[[], Any], step_optimizer: Callable[[Optimizer], None] | None = None
     ) -> Any: ...
+
+    def rehearsal(self) -> AbstractContextManager[None]: ...
 
     def micro_batches(self, batches: list[Any], seed: Callable[[int], None]) -> Sequence[Any]: ...
 

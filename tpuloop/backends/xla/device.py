@@ -71,7 +71,7 @@ class XlaDevice(Device):
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
         from tpuloop.backends.xla.replay.step import replayed
 
-        return replayed(stepper, state, self.torch_device, warn)
+        return replayed(stepper, state, self, warn)
 
     def keep_compiled_in(self, folder: Path, rank: int) -> None:
         folder /= f"rank-{rank}"

@@ -1,7 +1,8 @@
-"""Say once, with the cause, what makes steps slow on XLA."""
+"""Say once, with the cause, what makes steps slow on XLA, or makes them fail."""
 
 import contextlib
 import os
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tpuloop.backends.xla import counters
+from tpuloop.errors import Error
 from tpuloop.trees import Packed
 
 _WARM_UP = 5  # steps of a launch that are expected to compile
@@ -37,12 +39,16 @@ class Diagnostics:
         looks = searching or self._steps < _FIRST_LOOKS or number % _LOOK_EVERY == 0
         compiles = counters.compiles()
         before = counters.read() if looks else None  # too slow for every step
-        if searching:
-            with _ReadFinder() as finder:
+        try:
+            if searching:
+                with _ReadFinder() as finder:
+                    yield
+                self._report_read(finder.where)
+            else:
                 yield
-            self._report_read(finder.where)
-        else:
-            yield
+        except (RuntimeError, ValueError) as error:
+            _blame_float64(error, batches[0])
+            raise
         change = None if "compile" in self._said else self._new_shape(batches)
         if counters.compiles() > compiles and self._steps > _WARM_UP:
             self._report_compile(number, change)
@@ -100,6 +106,18 @@ class Diagnostics:
         if kind not in self._said:
             self._said.add(kind)
             self._warn(text)
+
+
+def _blame_float64(error: Exception, batch: Packed) -> None:
+    """XLA's compiler names only its own operations when it meets float64 beside float32."""
+    fields = zip(batch.outline.names(), batch.tensors, strict=False)
+    names = [name for name, tensor in fields if tensor.dtype == torch.float64]
+    if names and re.search(r"f64\b|\bF64\b", str(error)):
+        raise Error(
+            f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} float64, which XLA could "
+            "not compile together with the rest of the step. NumPy's arrays are float64 unless "
+            "told otherwise: convert to float32 in the dataset or in the collate function."
+        ) from error
 
 
 class _ReadFinder(TorchFunctionMode):

@@ -1,7 +1,10 @@
 """Decide, call by call, whether to trace work on XLA or to replay its graph.
 
-A traced call runs through the same executable as a replayed one. So which calls were traced makes
-no difference to a single bit, and a resume stays exact.
+A graph is replayed only while all that its trace read is unchanged. What cannot be watched, such
+as a global, is left to later traces, which must confirm the replays since the last one.
+
+A traced call runs the same operations as a replayed one. So which calls were traced makes no
+difference to a single bit, and a resume stays exact.
 """
 
 import dataclasses
@@ -13,87 +16,176 @@ import torch_xla
 from torch import Tensor
 
 from tpuloop.backends.xla import counters
-from tpuloop.backends.xla.replay.graph import Graph, NotReplayable, Trace, Work
+from tpuloop.backends.xla.replay.graph import Graph, NotReplayable, Trace, Work, trace_plainly
+from tpuloop.backends.xla.replay.side_effects import SideEffects
+from tpuloop.backends.xla.replay.snapshot import Snapshot
 from tpuloop.errors import Error
 
 WARM_UP = 3  # steps whose traces must agree before a graph is trusted
 FIRST_GAP, LONGEST_GAP = 32, 4096  # steps between later traces; each gap is four times the last
 MOST_GRAPHS = 32
+CALM, MOST_CHANGES = 8, 3  # after so many changes, each within CALM steps, capturing does not pay
+_CHANGING = "its Python numbers or its operations change from step to step"
 
 
 @dataclasses.dataclass
 class _Known:
-    graph: Graph
-    checked_step: int
-    checks: int = 1
+    """One kind of work."""
+
+    read: Snapshot  # what its Python has read
+    graph: Graph | None = None
+    suspect: bool = False  # Python has run since `read` was last compared
+    follows_loop: bool = False  # `read` has something that the loop changes, such as the rate
+    checked_step: int = 0
+    checks: int = 0
+    check_next: bool = False
+    step: int = 0  # the latest that did this work
+    unconfirmed: tuple[Work, int] | None = None  # the latest replay since a check, and its step
+    calm_steps: int = CALM  # since the last change
+    changes: int = 0  # in quick succession
 
     def covers(self, step: int) -> bool:
-        if self.checks < WARM_UP:
+        if self.checks < WARM_UP or self.check_next:
             return False
         gap = min(FIRST_GAP * 4 ** (self.checks - WARM_UP), LONGEST_GAP)
         return step < self.checked_step + gap
 
+    @property
+    def is_restless(self) -> bool:
+        return self.changes >= MOST_CHANGES and self.calm_steps < CALM
+
 
 class GraphCache:
-    def __init__(self, device: torch.device, on_refusal: Callable[[str], None]) -> None:
-        self._device, self._on_refusal = device, on_refusal
+    def __init__(
+        self, device: torch.device, effects: SideEffects, say_traced: Callable[[str], None]
+    ) -> None:
+        self._device, self._effects, self._say_traced = device, effects, say_traced
         self._known: dict[Hashable, _Known] = {}
-        self._refused = False
-        # For the work to fill in while it is traced:
-        self.objections: list[str] = []  # what a replay would get wrong
-        self.one_off = False  # this graph will not be needed again
+        self.refused = False  # for the rest of the launch
+        self.one_off = False  # for the work to set while it is traced: its graph will not recur
 
     def run(self, work: Work, step: int, check: bool) -> tuple[list[Tensor], Any]:
         """Do the work. `check` asks for a fresh trace, whether or not one is due."""
-        known = self._known.get(work.key)
-        if known and known.covers(step) and not check:
-            return known.graph.replay(work, self._device), known.graph.notes
+        if self.refused:
+            return trace_plainly(work, self._device)
+        known = self._known.get(work.key) or _Known(Snapshot([]))
+        known.calm_steps += step > known.step
+        known.step = step
+        if known.suspect or known.follows_loop:
+            now = Snapshot(known.read.places, work.state)
+            if changed := now.change_since(known.read):
+                self._drop_graph(known, changed)
+            known.read, known.suspect = now, False
 
-        self.objections.clear()
+        whole = work._replace(state=work.state + known.read.outside)
+        if known.graph and known.covers(step) and not check:
+            known.unconfirmed = whole, step
+            return known.graph.replay(whole, self._device), known.graph.notes
+        self.suspect_all()
+        if known.is_restless:
+            return trace_plainly(whole, self._device)
+        return self._trace(known, work, whole)
+
+    def suspect_all(self) -> None:
+        for known in self._known.values():
+            known.suspect = True
+
+    def check_all_next(self) -> None:
+        for known in self._known.values():
+            known.check_next = True
+
+    def confirm(self) -> None:
+        """Raise unless every replay so far did what a fresh trace does."""
+        for known in self._known.values():
+            self._confirm(known)
+
+    def _trace(self, known: _Known, work: Work, whole: Work) -> tuple[list[Tensor], Any]:
+        """`whole` is `work` with the tensors outside State that it is known to use."""
         self.one_off = False
-        before = counters.read()
-        trace = Trace(work, self._device)
-        if not self._refused and not self.one_off:
-            try:
-                self._check_behaviour(before)
-                with counters.our_own_reads():
-                    self._compare(trace.capture(), work.key, step)
-                return trace.run(), trace.notes
-            except NotReplayable as why:
-                if known and known.checks >= WARM_UP:
-                    raise Error(
-                        f"train.compile: the step is no longer the one that was being replayed: "
-                        f"{why}. Steps {known.checked_step + 1} to {step - 1} are in doubt. Go "
-                        f"back to a checkpoint at or before step {known.checked_step} with "
-                        "`tpuloop rewind`, and set train.compile=false or mend the step."
-                    ) from None
-                self._refused = True
-                self._known.clear()
-                self._on_refusal(str(why))
-        torch_xla.sync()
-        return trace.results, trace.notes
+        trace = Trace(whole, self._device, self._effects.watching())
+        try:
+            graph = None if self.one_off else self._capture(trace)
+            if work.key not in self._known and len(self._known) == MOST_GRAPHS:
+                raise NotReplayable(
+                    f"it has met more than {MOST_GRAPHS} kinds of batch (shapes, or values that "
+                    "are not tensors)"
+                )
+            if graph and known.graph and graph != known.graph:
+                raise NotReplayable(_CHANGING)
+        except NotReplayable as why:
+            if known.unconfirmed:
+                raise _doubt(known, str(why)) from None
+            torch_xla.sync()
+            self._refuse(str(why))
+            return trace.results, trace.notes
 
-    def _check_behaviour(self, before: counters.Counts) -> None:
-        now = counters.read()
-        if fallbacks := now.fallbacks_since(before):
-            raise NotReplayable(f"it runs {fallbacks[0]} on the host")
-        if now.reads > before.reads:
-            raise NotReplayable("it reads a value back from the device")
-        if now.syncs > before.syncs:
-            raise NotReplayable("it cuts the graph")
-        if self.objections:
-            raise NotReplayable(self.objections[0])
+        if graph is None:
+            torch_xla.sync()
+            return trace.results, trace.notes
+        results, reads = trace.run(), self._effects.reads
+        read = Snapshot(reads.places(), work.state)
+        known.checks += known.step > known.checked_step
+        known.checked_step, known.unconfirmed, known.check_next = known.step, None, False
+        if changed := reads.changed_by_step():
+            self._drop_graph(known, changed)
+        elif list(map(id, read.outside)) == list(map(id, known.read.outside)):
+            known.graph = graph  # otherwise it has tensors as constants that should be inputs
+        else:
+            known.graph, known.checks = None, 0
+        known.read, known.follows_loop = read, read.reaches(self._effects.changed_by_loop())
+        self._known[work.key] = known
+        return results, trace.notes
 
-    def _compare(self, graph: Graph, key: Hashable, step: int) -> None:
-        known = self._known.get(key)
-        if known is None and len(self._known) == MOST_GRAPHS:
-            raise NotReplayable(
-                f"it has met more than {MOST_GRAPHS} kinds of batch (shapes, or values that are "
-                "not tensors)"
+    def _capture(self, trace: Trace) -> Graph:
+        if self._effects.objections:
+            raise NotReplayable(self._effects.objections[0])
+        with counters.our_own_reads():
+            return trace.capture()
+
+    def _drop_graph(self, known: _Known, changed: str) -> None:
+        self._confirm(known)
+        known.changes = known.changes + 1 if known.calm_steps < CALM else 0
+        known.graph, known.checks, known.checked_step, known.calm_steps = None, 0, 0, 0
+        if known.is_restless:
+            self._say_traced(
+                f"{_CHANGING}, with {changed}. Replay goes on once that settles. A value that "
+                "must change is replayed if it is a tensor on the device"
             )
-        if known is None:
-            self._known[key] = _Known(graph, step)
-        elif graph != known.graph:
-            raise NotReplayable("its Python numbers or its operations change from step to step")
-        elif step > known.checked_step:
-            known.checked_step, known.checks = step, known.checks + 1
+
+    def _refuse(self, why: str) -> None:
+        self.confirm()
+        self.refused = True
+        self._known.clear()
+        self._say_traced(why)
+
+    def _confirm(self, known: _Known) -> None:
+        """Trace the latest replay's work again, on the Python values of that time, and undo it."""
+        if known.unconfirmed is None:
+            return
+        work, step = known.unconfirmed
+        torch_xla.sync()  # or what a failed eval has left would look like the step's doing
+        with known.read.brought_back():
+            given = work.state[: len(work.state) - len(known.read.outside)]
+            # A change that cannot be taken back, such as a tensor's new shape, is no fault.
+            if not Snapshot(known.read.places, given).change_since(known.read):
+                trace = Trace(work, self._device, self._effects.watching(), rehearsal=True)
+                try:
+                    if self._capture(trace) != known.graph:
+                        raise NotReplayable(_CHANGING)
+                except NotReplayable as why:
+                    raise _doubt(known, str(why)) from None
+                finally:
+                    trace.undo()
+                    self._effects.reads.undo()
+        known.checked_step, known.unconfirmed = step, None
+
+
+def _doubt(known: _Known, why: str) -> Error:
+    assert known.unconfirmed is not None
+    return Error(
+        f"train.compile: the step is no longer the one that was being replayed: {why}. Steps "
+        f"{known.checked_step + 1} to {known.unconfirmed[1]} are in doubt, and no checkpoint holds "
+        "them. The step depends on something that replay cannot watch, such as a global or a "
+        "variable in a closure. Keep that on the engine, or set train.compile=false, and launch "
+        "again."
+    )

@@ -3,11 +3,14 @@
 import dataclasses
 import gc
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+import torch_xla
 from torch import Tensor
 
+from tpuloop.backends.xla import counters
 from tpuloop.backends.xla.private import are_pending, fetch, is_sharded, overwrite, plain_copies
 from tpuloop.backends.xla.replay import private
 from tpuloop.checkpoint.slices import raw
@@ -21,7 +24,8 @@ class Work(NamedTuple):
     """Something to trace. It may change `state` in place, and `inputs` differ from call to call."""
 
     key: Hashable  # equal keys promise equal graphs
-    trace: Callable[[list[Tensor]], tuple[list[Tensor], Any]]  # inputs to results, and notes
+    # From the inputs, and whether this is only a rehearsal, to results and notes:
+    trace: Callable[[list[Tensor], bool], tuple[list[Tensor], Any]]
     state: list[Tensor]
     inputs: list[Tensor]  # those on the host are sent
     seed: Callable[[int], int]  # the nth seed that `trace` gives the device
@@ -62,18 +66,39 @@ class Graph:
         return outputs[len(self.changed) :]
 
 
-class Trace:
-    """One run of the work's Python. Nothing is computed until `run`, or until XLA's next sync."""
+def trace_plainly(work: Work, device: torch.device) -> tuple[list[Tensor], Any]:
+    """Trace the work and run it, as XLA does by itself. Nothing waits for the device."""
+    results, notes = work.trace(private.on_device(work.inputs, device), False)
+    results = [result + 0 for result in results]  # as in a captured graph
+    torch_xla.sync()
+    return results, notes
 
-    def __init__(self, work: Work, device: torch.device) -> None:
+
+class Trace:
+    """One run of the work's Python. Nothing is computed until `run`, or until XLA's next sync.
+
+    A `rehearsal` is never computed, and ends with `undo`.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        device: torch.device,
+        watching: AbstractContextManager[None],
+        rehearsal: bool = False,
+    ) -> None:
         self._work, self._device = work, device
         inputs = private.on_device(work.inputs, device)
+        _separate_scalars(work.state, device)
         buffers = private.buffers(work.state + inputs)
         self._ids = [private.tensor_id(tensor) for tensor in work.state]
         self._slots: dict[int | None, int] = {}
         for slot, buffer in enumerate(buffers):
             self._slots.setdefault(buffer, slot)  # a tied tensor is there twice
-        results, self.notes = work.trace(inputs)
+        self._before = [private.twin(tensor) for tensor in work.state] if rehearsal else []
+        self._aliases: list[Tensor] = []
+        with watching:
+            results, self.notes = work.trace(inputs, rehearsal)
         self.results = [result + 0 for result in results]  # each needs an output of its own
 
     def capture(self) -> Graph:
@@ -87,7 +112,7 @@ class Trace:
         slots = [self._slots.get(buffer) for buffer, _ in inputs]
         seeds = [n for n, (buffer, _) in enumerate(inputs) if buffer is None]
         constants = [n for n, slot in enumerate(slots) if slot is None and n not in seeds]
-        replaced = set(changed)
+        replaced = {number for number in changed if not _may_be_shared(work.state[number])}
         self._donated = [inputs[n][1] for n, slot in enumerate(slots) if slot in replaced]
         for slot, number in enumerate(seeds + constants, len(work.state) + len(work.inputs)):
             slots[number] = slot
@@ -108,10 +133,19 @@ class Trace:
     def run(self) -> list[Tensor]:
         """Compute the captured graph, with the executable that its replays will use."""
         name = private.graph_hash(self._outputs, self._donated, compile_it=True)
-        overwrite(self._outputs, private.run_graph(name, self._arguments))
+        self._overwrite(self._outputs, private.run_graph(name, self._arguments))
+        return self.results
+
+    def undo(self) -> None:
+        """Give the state its values from before the trace."""
+        changed = self._changed()
+        state = self._work.state
+        self._overwrite([state[n] for n in changed], [self._before[n] for n in changed])
+
+    def _overwrite(self, tensors: list[Tensor], values: list[Tensor]) -> None:
+        overwrite(tensors, values)
         for alias in self._aliases:  # or it would go on showing the old values
             torch._functionalize_sync(alias)
-        return self.results
 
     def _changed(self) -> list[int]:
         state = self._work.state
@@ -122,12 +156,28 @@ class Trace:
         return [n for n, id_ in enumerate(self._ids) if pending[n] and self._ids.index(id_) == n]
 
 
+def _may_be_shared(tensor: Tensor) -> bool:
+    """XLA keeps one buffer for all single numbers of equal value, Python's own among them."""
+    return tensor.numel() == 1
+
+
+def _separate_scalars(state: list[Tensor], device: torch.device) -> None:
+    """Give each a buffer of its own, by which to tell it among the graph's inputs."""
+    scalars = [t for t in state if _may_be_shared(t) and not t._is_view() and not is_sharded(t)]
+    with counters.our_own_reads():
+        overwrite(scalars, private.on_device(fetch(scalars), device))
+
+
+def _live_tensors() -> list[Tensor]:
+    return [o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.is_xla]
+
+
 def _aliases_of(outputs: list[Tensor]) -> list[Tensor]:
     """Other names for the outputs, such as a kept state_dict(). Other pending work is refused."""
     ids = set(map(private.tensor_id, outputs))
 
     def pending() -> list[Tensor]:
-        live = [o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.is_xla]
+        live = _live_tensors()
         return [t for t, waits in zip(live, are_pending(live), strict=True) if waits]
 
     found = pending()
@@ -156,6 +206,15 @@ def _copy_constants(
     small = [n for n, t in enumerate(tensors) if t.numel() <= _SMALL and not is_sharded(t)]
     for number, copy in zip(small, fetch([tensors[n] for n in small]), strict=True):
         values[number], tensors[number] = bytes(raw(copy.contiguous())), copy
+    if large := [number for number in range(len(tensors)) if number not in small]:
+        # A change in place frees a buffer, so replay with the user's tensor, which moves on.
+        shapes, ours = {tensors[number].shape for number in large}, set(map(id, tensors))
+        live = [t for t in _live_tensors() if t.shape in shapes and id(t) not in ours]
+        live = [t for t, waits in zip(live, are_pending(live), strict=True) if not waits]
+        owners = dict(zip(private.buffers(live), live, strict=True))
+        for number in large:
+            if (owner := owners.get(inputs[number][0] or 0)) is not None:
+                values[number], tensors[number] = id(owner), owner
     return values, private.on_device(tensors, device)
 
 

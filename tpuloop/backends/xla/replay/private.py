@@ -27,6 +27,12 @@ def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
     return [(None if id_ == seed else buffer, value) for id_, buffer, value in found]
 
 
+def twin(tensor: Tensor) -> Tensor:
+    """Another tensor in the same memory, which does not follow changes to the first."""
+    _, (value,) = _XLAC._get_tensors_xla_device_data_node([tensor])
+    return value
+
+
 def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -> bytes:
     """Name the graph. It will write its outputs into the `donated` inputs' memory."""
     for tensor in donated:

@@ -11,49 +11,68 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tpuloop.backends.xla import counters
+from tpuloop.backends.xla.replay.reads import Reads
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.snapshot import arguments_of, state_of
 from tpuloop.state import State
 
-_CHANGING = ("step", "samples", "epoch", "metrics")
-
 
 class SideEffects:
-    """Adds to `objections` whatever it finds. `seed` seeds a micro-batch."""
+    """`seed` seeds a micro-batch."""
 
-    def __init__(self, state: State, seed: Callable[[int], None], objections: list[str]) -> None:
-        self._state, self._seed, self._objections = state, seed, objections
-        self._generators = b""
+    def __init__(self, engine: Any, state: State, seed: Callable[[int], None]) -> None:
+        self._state, self._seed = state, seed
+        self._generators: bytes | None = None  # as they were last seeded, while watching
+        self.objections: list[str] = []  # what a replay of the latest trace would get wrong
+        self.reads = Reads(engine, state, self.objections)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        state, objections = self._state, self._objections
-
-        class Watched(State):
-            def __getattribute__(self, name: str) -> Any:
-                if name in _CHANGING:
-                    objections.append(f"it reads state.{name}")
-                return super().__getattribute__(name)
-
+        objections = self.objections
+        objections.clear()
         before, self._generators = self._host_state(), _generators()
-        state.__class__ = Watched
-        try:
+        counts = counters.read()
+        with self.reads.watching():
             yield
-        finally:
-            state.__class__ = State
+        self._check_counters(counts)
         self._check_generators()
+        self._generators = None
         for name, values in self._host_state().items():
             if values != before[name]:
                 objections.append(f"it changes Python values in {name}")
 
     def seed(self, taken: int) -> None:
+        if self._generators is None:
+            self._seed(taken)
+            return
         self._check_generators()
         self._seed(taken)
         self._generators = _generators()
 
+    def changed_by_loop(self) -> list[Any]:
+        """The dicts and lists that change between steps even if no user code runs."""
+        state = self._state
+        found: list[Any] = [vars(state.cursor), vars(state.progress)]
+        for scheduler in schedulers_in(state.scheduler):
+            attributes = getattr(scheduler, "__dict__", {})
+            found += [attributes, *(each for each in attributes.values() if type(each) is list)]
+        for optimizer in state.optimizers.values():
+            found += [*optimizer.param_groups, optimizer.state, *optimizer.state.values()]
+        return found
+
+    def _check_counters(self, before: counters.Counts) -> None:
+        now = counters.read()
+        if fallbacks := now.fallbacks_since(before):
+            self.objections.insert(0, f"it runs {fallbacks[0]} on the host")
+        elif now.reads > before.reads:
+            self.objections.insert(0, "it reads a value back from the device")
+        elif now.syncs > before.syncs:
+            self.objections.insert(0, "it cuts the graph")
+
     def _check_generators(self) -> None:
         if _generators() != self._generators:
-            self._objections.append("it draws random numbers on the host")
+            self.objections.append("it draws random numbers on the host")
 
     def _host_state(self) -> dict[str, Any]:
         """All of the saved state that is not on the device, but for the optimizers' counters."""
@@ -69,6 +88,14 @@ class SideEffects:
             )
             for name, obj in self._state.entries().items()
         }
+
+
+def schedulers_in(scheduler: Any) -> Iterator[Any]:
+    """A scheduler, and those that it is made of."""
+    if scheduler is not None:
+        yield scheduler
+        for part in getattr(scheduler, "_schedulers", []):
+            yield from schedulers_in(part)
 
 
 def _generators() -> bytes:

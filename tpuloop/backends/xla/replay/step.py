@@ -1,5 +1,6 @@
 """The step as one replayed graph, or with accumulation as two: a micro-batch, and the update."""
 
+import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Hashable
@@ -11,53 +12,91 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tpuloop.backends.compiler import Stepper, Update
-from tpuloop.backends.device import Say
+from tpuloop.backends.device import Device, Say
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
 from tpuloop.backends.xla.replay.optimizers import OptimizerStep, unsupported
-from tpuloop.backends.xla.replay.side_effects import SideEffects
+from tpuloop.backends.xla.replay.side_effects import SideEffects, schedulers_in
 from tpuloop.state import State
 from tpuloop.trees import Packed, pack
 
+_TRACED = "train.compile: the step will be traced every time, because {}"
+_OWN_UPDATE = "it has its own update() together with train.accumulate"
 
-def replayed(stepper: Stepper, state: State, device: torch.device, warn: Say) -> Update:
-    """An update that replays `stepper`'s steps, or `stepper` itself if they cannot be replayed."""
 
-    def refuse(why: str) -> None:
-        warn(f"train.compile: the step will be traced every time, because {why}")
-
+def replayed(stepper: Stepper, state: State, device: Device, warn: Say) -> Update:
+    """An update that replays `stepper`'s steps, or `stepper` itself if none can be replayed."""
     if stepper.replicas > 1:
-        refuse("it runs in one process for each chip, and only SPMD can be replayed")
+        warn(_TRACED.format("it runs in one process for each chip, and only SPMD can be replayed"))
     elif not stepper.hooks.is_default and stepper.accumulate > 1:
-        refuse("it has its own update() together with train.accumulate")
-    elif why := unsupported(state.optimizers.values()):
-        refuse(why)
+        warn(_TRACED.format(_OWN_UPDATE))
     else:
-        return ReplayedUpdate(stepper, state, device, refuse)
+        return ReplayedUpdate(stepper, state, device, warn)
     return stepper
 
 
 class ReplayedUpdate:
-    needs_sync = False
+    """Whose optimizer arithmetic a step uses, torch's or replay's, follows from the job as it is at
+    that step, and never from what this launch has seen. A resume depends on that.
+    """
 
-    def __init__(self, stepper: Stepper, state: State, device: torch.device, refuse: Say) -> None:
-        self._stepper, self._state, self._device = stepper, state, device
-        self._optimizers = list(state.optimizers.values())
-        self._cache = GraphCache(device, refuse)
-        self._effects = SideEffects(state, stepper.seed_micro_batch, self._cache.objections)
+    def __init__(self, stepper: Stepper, state: State, device: Device, warn: Say) -> None:
+        self._stepper, self._state, self._device, self._warn = stepper, state, device, warn
+        self._effects = SideEffects(stepper.hooks.owner, state, stepper.seed_micro_batch)
+        self._cache = GraphCache(device.torch_device, self._effects, self._say_traced)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
+        self._update = _function_of(stepper.hooks.owner.update)
+        self._has_warned = False
+        self._user_code_ran = True  # since the last step
+        self._scheduler_is_users = False
+        self.needs_sync = False  # true while the stepper takes the steps
 
     def run(self, micro_batches: list[Packed]) -> None:
-        if len(micro_batches) == 1:
+        self._after_scheduler()
+        if self._user_code_ran:
+            self._review()
+        if self.needs_sync:
+            self._stepper.run(micro_batches)
+        elif len(micro_batches) == 1:
             self._stepper.scalars, _ = self._run("step", self._whole_step, micro_batches[0])
         else:
             self._stepper.scalars = self._accumulate(micro_batches)
+        if self._state.step + 1 == self._state.total_steps:
+            self._cache.confirm()  # for the other kinds of batch, before any hook
 
     def after_user_code(self) -> None:
-        pass
+        self._user_code_ran = True
+        self._cache.suspect_all()
 
     def confirm(self) -> None:
-        pass
+        self._after_scheduler()
+        self._cache.confirm()
+        if self._user_code_ran:  # a launch that resumes from here would trace the next step too
+            self._cache.check_all_next()
+
+    def _after_scheduler(self) -> None:
+        """Do what the loop does after a hook, if the scheduler is user code."""
+        if self._scheduler_is_users and not self._user_code_ran:
+            self._state.refresh()
+            self._device.sync(self._state.tensors)
+            self.after_user_code()
+
+    def _review(self) -> None:
+        """Look at the parts of the job that a trace does not run."""
+        stepper, self._user_code_ran = self._stepper, False
+        self._scheduler_is_users = not all(map(_is_known, schedulers_in(self._state.scheduler)))
+        why = unsupported(self._state.optimizers.values())
+        if stepper.accumulate > 1 and _function_of(stepper.hooks.owner.update) is not self._update:
+            why = _OWN_UPDATE
+        self.needs_sync = why is not None
+        if why:
+            self._cache.confirm()
+            self._say_traced(why)
+
+    def _say_traced(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(_TRACED.format(why))
 
     def _whole_step(self, batch: Any) -> None:
         self._stepper.hooks.update(self._stepper.micro_batches([batch], self._effects.seed))
@@ -108,20 +147,27 @@ class ReplayedUpdate:
         `taken` is the number of a micro-batch, for a body that steps no optimizer.
         """
         stepper = self._stepper
-        coming = [OptimizerStep(each) for each in self._optimizers] if taken is None else []
+        optimizers = self._state.optimizers.values() if taken is None else ()
+        coming = [OptimizerStep(each) for each in optimizers]
         tensors, modes = self._tensors_and_modes(coming)
         count, traced = len(given.tensors), False
 
-        def trace(inputs: list[Tensor]) -> tuple[list[Tensor], Any]:
+        def trace(inputs: list[Tensor], rehearsal: bool) -> tuple[list[Tensor], Any]:
             nonlocal traced
             traced = True
             batch, numbers = given.outline.fill(inputs[:count]), inputs[count:]
             stepped: list[tuple[int, tuple[int, ...]]] = []
-            step_optimizer = functools.partial(self._step_optimizer, coming, numbers, stepped)
-            with self._effects.watching():
+
+            def step_optimizer(optimizer: Optimizer) -> None:
+                number = [each.optimizer for each in coming].index(optimizer)
+                step = OptimizerStep.apply if rehearsal else self._step_optimizer
+                with self._effects.reads.paused():
+                    stepped.append((number, step(coming[number], numbers[number])))
+
+            with stepper.rehearsal() if rehearsal else contextlib.nullcontext():
                 result = stepper.compute(lambda: body(batch), step_optimizer)
-            results = pack((stepper.scalars, result))
-            stepper.scalars = None  # or its tensors would look like ones that the step has kept
+                results = pack((stepper.scalars, result))
+                stepper.scalars = None  # or its tensors would look like ones that the step has kept
             return results.tensors, (results.outline, stepped)
 
         work = Work(
@@ -139,24 +185,23 @@ class ReplayedUpdate:
                 coming[number].advance(parameters)
         return outline.fill(results)
 
-    def _step_optimizer(
-        self,
-        expected: list[OptimizerStep],
-        numbers: list[Tensor],
-        stepped: list[tuple[int, tuple[int, ...]]],
-        optimizer: Optimizer,
-    ) -> None:
-        """Stands in for `optimizer.step()` while tracing, and notes in `stepped` what it did."""
-        number, step = self._optimizers.index(optimizer), OptimizerStep(optimizer)
-        if (step.numbers, step.key) == (expected[number].numbers, expected[number].key):
-            parameters = step.apply(numbers[number])
-        else:
-            self._cache.objections.append("it steps an optimizer twice, or changes its settings")
-            parameters = step.apply(torch.tensor(step.numbers).to(self._device))
+    def _step_optimizer(self, expected: OptimizerStep, numbers: Tensor) -> tuple[int, ...]:
+        """Stands in for `optimizer.step()` while tracing. Returns which parameters took part."""
+        optimizer = expected.optimizer
+        if why := unsupported([optimizer]):  # the step itself has brought that about
+            self._effects.objections.append(why)
+            self._say_traced(why)
+            optimizer.step()
+            return ()
+        step = OptimizerStep(optimizer)
+        if (step.numbers, step.key) != (expected.numbers, expected.key):
+            self._effects.objections.append("it steps an optimizer twice, or changes its settings")
+            numbers = torch.tensor(step.numbers).to(self._device.torch_device)
+        parameters = step.apply(numbers)
+        step.keep_new_state()
         step.advance(parameters)
-        stepped.append((number, parameters))
-        made_state = len(OptimizerStep(optimizer).tensors) > len(step.tensors)
-        self._cache.one_off |= made_state
+        self._cache.one_off |= len(OptimizerStep(optimizer).tensors) > len(step.tensors)
+        return parameters
 
     def _tensors_and_modes(self, coming: list[OptimizerStep]) -> tuple[list[Tensor], Hashable]:
         """Every tensor that the step may use or change, and the switches that change the step."""
@@ -166,6 +211,16 @@ class ReplayedUpdate:
         for step in coming:
             tensors += step.tensors
         return tensors, (bytes(modes), len(tensors))
+
+
+def _function_of(method: Any) -> Any:
+    return getattr(method, "__func__", method)
+
+
+def _is_known(scheduler: Any) -> bool:
+    """Whether stepping it changes nothing but itself and the optimizer's settings."""
+    package = type(scheduler).__module__.split(".")[0]
+    return package in ("torch", "tpuloop") and "step" not in getattr(scheduler, "__dict__", {})
 
 
 def _describe(batch: Packed) -> Hashable:
