@@ -112,6 +112,14 @@ def test_a_stall_ends_the_run_though_nobody_reads_its_output():
     assert Path("paused").exists()
 
 
+@pytest.mark.core
+def test_output_that_stays_unread_gives_a_save_and_then_an_error():
+    name = job(parallel__timeout_s=2, train__steps=10**9)
+    result = Child(functools.partial(train_with_output, "blocked", name, descriptors=[1])).wait()
+    assert result.code == 1 and "nothing has read the run's output" in result.err
+    assert saved_steps() == [max(harness.losses())]
+
+
 # Trackers and records
 
 

@@ -66,7 +66,7 @@ class Control(Signals):
         self._watchdog.phase(Phase.AGREEING)
         now = self._clock()
         save = self._save or now > self._save_time
-        stop = self._stop or now > self._stop_time
+        stop = self._stop or now > self._stop_time or self._watchdog.output_is_stuck
         agreed = self._group.all_max([save, stop, self._finish, self.received])
         self._save = self._stop = self._finish = False
         self.signal = agreed[3]

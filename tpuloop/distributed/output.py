@@ -68,6 +68,10 @@ class _Outlet:
     def is_sound(self) -> bool:
         return not self._lost and self._given == self._taken
 
+    def stuck_at(self) -> int | None:
+        """How much the reader has taken, if more is waiting for it."""
+        return self._taken if self._given > self._taken else None
+
     def close(self) -> None:
         if self._pid == os.getpid():
             self._backlog.put(None)
@@ -130,6 +134,12 @@ def interject(line: str) -> None:
         if not file.closed and file.fileno() == 2:
             outlet.write(2, data)
             return
+
+
+def unread() -> list[int]:
+    """For each reader that is behind, how far it has come."""
+    places = [outlet.stuck_at() for outlet in list(_outlets.values())]
+    return [place for place in places if place is not None]
 
 
 def drain() -> None:

@@ -63,6 +63,9 @@ class Watchdog:
         self._excuses = 0  # the count on the board, when this rank last looked
         self._optional_s: float | None = None  # the time that an optional call has left
         self._delays_save = False
+        self._unread: list[int] = []
+        self._unread_s = 0.0
+        self.output_is_stuck = False  # for timeout_s, so the run should save and stop
         self._outer: list[tuple[Phase, bool]] = []  # the phase at each entry
 
     def watch(self, group: Group) -> None:
@@ -142,11 +145,17 @@ class Watchdog:
         # Counting polls, not reading a clock: a suspended process has not stalled.
         while not self._done.wait(_POLL_S):
             self._idle_s += _POLL_S
+            self._time_output()
             excused = self._time_optional_call() or self._is_building()
             if self._board is not None:
                 self._poll(self._board, excused)
             else:
                 self._poll_alone(excused)
+
+    def _time_output(self) -> None:
+        before, self._unread = self._unread, output.unread()
+        self._unread_s = self._unread_s + _POLL_S if before and before == self._unread else 0.0
+        self.output_is_stuck |= self._unread_s > self._timeout_s and not interactive()
 
     def _time_optional_call(self) -> bool:
         """Whether one is under way, and had time left."""

@@ -10,6 +10,7 @@ from tpuloop.backends import Backend
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.data.feed import FeedOptions
 from tpuloop.data.padding import PadCollate
+from tpuloop.errors import Error
 from tpuloop.process import warn
 from tpuloop.report import summary
 from tpuloop.report.console import Console, in_words
@@ -116,6 +117,12 @@ class Reporter:
         restarts = self._recorder.restarts if self._recorder else []
         self._console.say(summary.ending(self._state, signal_number, checkpoint))
         self._console.say(summary.time_spent(self._state, restarts))
+        stopped = not (signal_number or self._state.progress.finished)
+        if stopped and self._data.watchdog.output_is_stuck:
+            raise Error(
+                "nothing has read the run's output for parallel.timeout_s, so it has saved and "
+                "stopped. Run the same command to go on, with its output sent to a file."
+            )
 
     def _record(self, values: Mapping[str, float]) -> None:
         if self._recorder:
