@@ -4,13 +4,14 @@ import collections
 import enum
 import functools
 import os
+import time
 
 import jobs
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, assert_same_run, config, fit, rows, saved_steps
+from harness import Child, assert_same, assert_same_run, config, fit, rows, saved_steps
 from test_edits import in_launches
 from test_plain_loop import logged_rates
 from torch import nn, optim
@@ -276,3 +277,12 @@ def test_total_steps_in_build_dataset_is_given_or_explained():
     assert Sized(config(engine=None, train__steps=3)).fit().epoch == 1
     with pytest.raises(tpuloop.ConfigError, match="total_steps depends on the training data"):
         Sized(config(engine=None, run_dir="other", train={"epochs": 1})).fit()
+
+
+def test_a_predict_that_stalls_is_timed():
+    def score():
+        engine = tpuloop.Engine(config(parallel__timeout_s=3))
+        engine.predict(jobs.Points(3), lambda _: time.sleep(200))
+
+    result = Child(score).wait()
+    assert result.code == 1 and "rank 0, in an eval" in result.err

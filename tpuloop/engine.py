@@ -133,9 +133,8 @@ class Engine:
         self.__read_step()  # refuses a step whose loss is not finite, logged or not
         self.__update.confirm()
         self.__reporter.count_compiles("training")
-        self.__checkpointer.save(
-            self.state, self.__edits, self.__reporter.flush
-        )  # every rank joins
+        # Every rank joins, and the files are written in the background.
+        self.__checkpointer.save(self.state, self.__edits, self.__reporter.flush)
         self.__control.restart_save_timer()
 
     def __evaluate(self) -> None:
@@ -214,7 +213,8 @@ class Engine:
         assert self.__feed is not None
         feed = build.open_feed("dataset", dataset, self.__feed.options.for_eval())
         self.__console.announce_compile("the eval")
-        return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
+        with self.__watchdog:
+            return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
 
     # Hooks that build. Each defaults to the config.
 
