@@ -1,13 +1,14 @@
 import math
 
 import jobs
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, config, fit, on, rows, saved_steps
+from harness import assert_same, config, fit, isolated, job, on, on_ranks, rows, saved_steps
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import tpuloop
 from tpuloop.errors import Error
@@ -86,6 +87,191 @@ def test_padding_is_taken_out_of_a_loss_that_has_no_labels_to_mask():
     state = fit(model={"_target_": Regression, "_args_": [2, 1]}, data__train=data, data__eval=data)
     expected = trained(Regression(2, 1))(**whole(lines(11)))["loss"].item()
     assert state.metrics["eval/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+class OwnLoss(nn.Module):
+    """Losses that padding rows would move, whatever their labels."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.layers = kind, nn.Sequential(nn.Sequential(nn.Linear(6, 3)))
+
+    def forward(self, x, labels, names):
+        assert len(names) == len(x)
+        out = self.layers(x)
+        if self.kind == "binary":
+            return {"loss": F.binary_cross_entropy_with_logits(out[:, 0], (labels != 0).float())}
+        if self.kind == "sum":
+            return {"loss": (out[:, 0] - labels).square().sum()}
+        if self.kind == "fixed":
+            return {"loss": F.cross_entropy(out.view(4, 3), labels)}
+        return {"loss": F.cross_entropy(out @ out.T, torch.arange(len(x), device=x.device))}
+
+
+def named_points(length):
+    points = jobs.Points(length, noise=0.0)
+    return [{"x": points[n][0], "labels": points[n][1], "names": str(n)} for n in range(length)]
+
+
+def own_loss_job(kind, examples):
+    return {
+        "run_dir": kind,
+        "model": {"_target_": "test_eval.OwnLoss", "kind": kind},
+        "data__train": {"_target_": "test_eval.named_points", "length": 8},
+        "data__eval": {"_target_": "test_eval.named_points", "length": examples},
+        "data__batch_size": 4,
+        "train__steps": 1,
+    }
+
+
+def assert_plain_loss(kind, examples, batch_size):
+    model = OwnLoss(kind)
+    model.load_state_dict(tpuloop.load(kind)["model"])
+    batches = DataLoader(named_points(examples), batch_size)
+    total = sum(model(**batch)["loss"].item() * len(batch["x"]) for batch in batches)
+    assert rows(kind, "eval/loss")[0]["eval/loss"] == pytest.approx(total / examples, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["binary", "sum", "contrastive"])
+def test_a_models_own_loss_sees_no_padding(kind, capsys):
+    fit(**own_loss_job(kind, 10))
+    assert_plain_loss(kind, 10, batch_size=4)
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.xla
+def test_a_models_own_loss_sees_no_padding_under_spmd():
+    changes = own_loss_job("contrastive", 7)
+    isolated(lambda: fit("device=xla", **changes).step, env={"CPU_NUM_DEVICES": 2})
+    assert_plain_loss("contrastive", 7, batch_size=4)
+
+
+@pytest.mark.parametrize("examples", [10, 13])
+def test_sharded_ranks_with_few_real_rows_or_none_score_only_those(examples):
+    name = job(**own_loss_job("contrastive", examples), eval__batch_size=6)
+    on_ranks(2, "train", name, "parallel.shard=true").ok()
+    assert_plain_loss("contrastive", examples, batch_size=3)
+
+
+def test_a_model_that_takes_only_whole_batches_is_scored_with_a_warning(capsys):
+    fit(**own_loss_job("fixed", 6))
+    model, points = OwnLoss("fixed"), whole(named_points(6))
+    model.load_state_dict(tpuloop.load("fixed")["model"])
+    expected = F.cross_entropy(model.layers(points["x"]), points["labels"]).item()
+    assert rows("fixed", "eval/loss")[0]["eval/loss"] == pytest.approx(expected, rel=1e-5)
+    assert "the model cannot run without them" in capsys.readouterr().err
+
+
+def evaluated(metrics, run_dir="run"):
+    """`metrics` gets the numbers of a batch's examples: 0 to 10, four at a time."""
+
+    class Given(tpuloop.Engine):
+        def metrics(self, batch):
+            return metrics((batch[0][:, 0] * 1024).round())
+
+    values = config(engine=None, run_dir=run_dir, train__steps=1, eval__batch_size=4)
+    return {name[5:]: value for name, value in Given(values).fit().metrics.items()}
+
+
+def test_numbers_in_any_form_reach_the_means(capsys):
+    def metrics(n):
+        return {
+            "list": n.tolist(),
+            "tensors": list(n),
+            "numpy": [np.float32(each) for each in n],
+            "widths": n[:, None].expand(4, int(n[0]) + 1),
+            "ragged": [[each] * (int(each) + 1) for each in n.tolist()],
+            "some": [each if each % 2 else None for each in n.tolist()],
+            "text": np.array(["a"] * 4),
+        }
+
+    expected = dict.fromkeys(["list", "tensors", "numpy", "widths", "ragged", "some"], 5.0)
+    assert evaluated(metrics) == {**expected, "examples": 11}
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_weight_may_be_a_column_a_list_or_one_for_each_token():
+    def by_token(n):
+        places = torch.arange(int(n.max()) + 1.0).expand(4, -1)
+        return {"row": n, "token": places, "weight": places < n[:, None]}
+
+    by_row = sum(n * n for n in range(11)) / 55
+    assert evaluated(lambda n: {"row": n, "weight": n[:, None]}, "a")["row"] == pytest.approx(
+        by_row
+    )
+    assert evaluated(lambda n: {"row": n, "weight": n.tolist()}, "b")["row"] == pytest.approx(
+        by_row
+    )
+    tokens = [place for n in range(11) for place in range(n)]
+    expected = {"row": by_row, "token": sum(tokens) / len(tokens), "examples": 11}
+    assert evaluated(by_token, "c") == pytest.approx(expected)
+
+
+def test_metrics_that_would_be_misread_are_named(capsys):
+    evaluated(lambda n: {"noisy": n + torch.rand(4)}, "a")
+    assert "warning" not in capsys.readouterr().err
+    found = evaluated(lambda n: {"by_class": (n.long() % 4).bincount(minlength=4), "examples": n})
+    said = capsys.readouterr().err
+    assert "'by_class' differs between copies" in said
+    assert found["examples"] == 11 and "replaces your metric of that name" in said
+
+
+def test_summarize_runs_in_eval_mode():
+    class Mode(jobs.Job):
+        def summarize(self, values):
+            return {"training": self.state.model.training}
+
+    state = Mode(config(train__steps=1)).fit()
+    assert state.metrics["eval/training"] == 0 and state.model.training
+
+
+class Breaks(jobs.Job):
+    """The last rank breaks the eval, in the way that params.how names."""
+
+    def breaks(self, how):
+        return self.config.params["how"] == how and self.rank == self.world_size - 1
+
+    def build_dataset(self, split):
+        is_bad = split == "eval" and self.breaks("data")
+        return jobs.Points(11, bad=10) if is_bad else super().build_dataset(split)
+
+    def metrics(self, batch):
+        if self.breaks("metrics"):
+            raise ZeroDivisionError("the hook broke")
+        return super().metrics(batch)
+
+    def summarize(self, values):
+        return None if self.breaks("none") else {"all": values["loss"] if self.breaks("row") else 0}
+
+
+BREAKS = {
+    "metrics": (ZeroDivisionError, "the hook broke"),
+    "data": (Error, "this sample is unreadable"),
+    "none": (Error, "summarize.. should return"),
+    "row": (Error, "one number for each name, but 'all' is"),
+}
+
+
+@pytest.mark.parametrize("how", BREAKS)
+def test_an_error_in_an_eval_saves_first(how):
+    kind, words = BREAKS[how]
+    with pytest.raises(kind, match=words):
+        Breaks(config(engine=None, train__steps=2, params={"how": how})).fit()
+    assert saved_steps() == [2]
+
+
+@pytest.mark.parametrize(("how", "shard"), [("metrics", True), ("data", False)])
+def test_an_error_in_one_ranks_eval_saves_on_all(how, shard):
+    name = job(engine="test_eval.Breaks", train__steps=2, params={"how": how})
+    result = on_ranks(2, "train", name, f"parallel.shard={shard}")
+    assert result.code == 1 and saved_steps() == [2]
+    assert BREAKS[how][1] in result.err and "one rank gathers" not in result.err
+
+
+def test_predict_raises_the_error_itself():
+    fit(train__steps=1)
+    with pytest.raises(ZeroDivisionError):
+        tpuloop.Engine(config()).predict(jobs.Points(3), lambda batch: 1 / 0)
 
 
 def test_an_eval_gives_each_submodule_its_own_mode_back():

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import pickle
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -73,6 +75,7 @@ class Evaluator:
         backend, watchdog = self._backend, self._feed.options.watchdog
         watchdog.phase(Phase.EVAL)
         scored: list[Values] = []
+        doubted: list[str] = []
         batches = self._feed.eval_batches(backend.to_device)
         with contextlib.closing(batches), torch.no_grad():
             while batch := self._together(lambda: next(batches, None)):
@@ -81,31 +84,61 @@ class Evaluator:
                     return {}
                 backend.seed(Purpose.EVAL_BATCH, len(scored), backend.layout.replica)
                 # Apart, since under SPMD a host cannot read its rows unless all hosts do.
-                values = self._together(functools.partial(self._score_batch, batch))
-                scored.append(self._together(functools.partial(self._real_rows, batch, values)))
+                values, drew = self._together(functools.partial(self._score_batch, batch))
+                values = self._together(functools.partial(self._read, values))
+                if batch.padded and not drew:
+                    doubted += self._not_by_example(batch, values)
+                scored.append({name: rows[: batch.examples] for name, rows in values.items()})
 
         everyones = [scored]
         if backend.group.size > 1:  # pickled first, so that no rank fails inside the collective
             sent = self._together(lambda: pickle.dumps(scored))
             everyones = [pickle.loads(each) for each in backend.group.all_gather(sent)]
+        for name in (name for names in backend.group.all_gather(doubted) for name in names):
+            self._feed.options.warn(
+                f"the metric {name!r} differs between copies of one example, which pad the last "
+                "batch. If it has a value for each class, say, it is being read as one for each "
+                "example: return a row for each example, and add them up in summarize()."
+            )
         ordered = [piece for pieces in zip(*everyones, strict=True) for piece in pieces]
         return self._together(lambda: scores.joined(ordered))
 
-    def _score_batch(self, batch: EvalBatch) -> Values:
+    def _score_batch(self, batch: EvalBatch) -> tuple[Values, bool]:
+        """The scores, and for a padded batch whether they drew random numbers."""
         own_rows = self._feed.options.eval_batch_size // self._backend.group.size
         self._backend.layout.begin_micro_batch()
+        before = batch.padded and self._generators()
         with self._autocast():
-            return scores.checked(self._score(batch), len(batch.real), own_rows)
+            values = scores.checked(self._score(batch), len(batch.real), own_rows)
+        return values, batch.padded and self._generators() != before
 
-    def _real_rows(self, batch: EvalBatch, values: Values) -> Values:
-        backend, packed = self._backend, pack(values)
+    def _generators(self) -> bytes:
+        host = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
+        return pickle.dumps((host, self._backend.device.generator_state()))
+
+    def _read(self, values: Values) -> Values:
+        """This rank's rows, on the CPU."""
+        backend = self._backend
+        packed = pack({name: rows for name, rows in values.items() if pack(rows).tensors})
         backend.sync()
         copies = backend.device.read(packed.tensors)
         halves = torch.bfloat16, torch.float16
-        values = packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
-        for name, value in values.items():
-            values[name] = backend.layout.own_rows(value) if isinstance(value, Tensor) else value
-        return {name: value[: batch.examples] for name, value in values.items()}
+        values = values | packed.outline.fill(
+            [t.float() if t.dtype in halves else t for t in copies]
+        )
+        own_rows = backend.layout.own_rows
+        return {name: own_rows(v) if isinstance(v, Tensor) else v for name, v in values.items()}
+
+    def _not_by_example(self, batch: EvalBatch, values: Values) -> list[str]:
+        """A vector may be as long as the batch by chance. Only copies of one example can tell."""
+        backend, rows, first = self._backend, len(batch.real), max(batch.examples - 1, 0)
+        names = [name for name, each in values.items() if not scores.are_alike(each[first:])]
+        if not names or backend.group.size > backend.layout.replicas:  # a pod's hosts read together
+            return []
+        inputs = [t for t in pack(batch.contents).tensors if t.shape[:1] == (rows,)]
+        inputs = [t for t in backend.device.read(inputs) if t.layout is torch.strided]
+        are_copies = all((t[first:] == t[-1]).all() for t in inputs)  # a collate may be random
+        return names if inputs and are_copies else []
 
     def _together(self, work: Callable[[], T]) -> T:
         """This rank's result of `work`. If it raises on any rank, all raise EvalFailure."""

@@ -12,6 +12,8 @@ from tpuloop.errors import Error
 
 Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
 
+_COMPARED = 1024  # of a row's numbers: it may hold a whole sequence's logits
+
 
 def checked(result: Any, rows: int, own_rows: int) -> Values:
     """One batch's. Under SPMD, a tensor has all hosts' `rows`, and a list this host's."""
@@ -66,6 +68,17 @@ def mean(rows: Any, weights: Any) -> float | None:
     each, weight = (torch.cat(columns) for columns in zip(*parts, strict=True))
     # A row with no weight may well be a mean of nothing.
     return (torch.where(weight != 0, each * weight, 0.0) / weight.mean()).mean().item()
+
+
+def are_alike(rows: Any) -> bool:
+    """Whether the rows hold the same numbers, but for rounding, which may be bf16's."""
+    if isinstance(rows, Tensor) and rows.dim() > 1:
+        rows = rows.flatten(1)[:, :_COMPARED]
+    each = [row.flatten() for row in map(_numbers, rows) if row is not None]
+    if len(each) < 2 or len({len(row) for row in each}) > 1 or not len(each[0]):
+        return True
+    table = torch.stack(each) * 1.0
+    return not ((table - table[0]).abs() > 1e-4 + 0.02 * table.abs().max()).any()
 
 
 def as_row(summary: Any) -> dict[str, float]:

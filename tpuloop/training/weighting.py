@@ -52,7 +52,9 @@ class Weighting:
             loss = loss / self._accumulate
         changes: list[Callable[[Tensor], Tensor]] = []
         if factor is not None and scaler:  # the loss times its tokens would overflow fp16
-            changes.append(lambda grad: grad * factor)
+            parts = 1 if record.weight is None else self._accumulate
+            loss = loss / parts
+            changes.append(lambda grad: grad * (factor * parts))
         elif factor is not None:
             loss = loss.float() * factor
         if (count := factor if record.weight is None else record.weight) is not None:

@@ -1,0 +1,366 @@
+"""However a step is split, its gradients are those of one large batch, or the run says so."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import Child, assert_same, free_port, losses, on, rows
+from torch import nn
+
+import tpuloop
+from tpuloop.backends.device import TRAITS
+
+pytestmark = pytest.mark.core
+
+INPUTS = torch.randn(24, 4, generator=torch.Generator().manual_seed(0))
+LABELS = (INPUTS[:, 0] > 0).long()
+# In batches of 8: uneven halves, then an empty half, then nothing at all.
+SOME_IGNORED = torch.where(
+    torch.tensor([c == "x" for c in "xxxxx..x....xx.x........"]), LABELS, -100
+)
+CLOSE = {"rtol": 0, "atol": 1e-6}
+
+
+class Layers(nn.ModuleList):
+    def __init__(self, wrap=lambda layer: layer):
+        torch.manual_seed(0)
+        super().__init__(wrap(nn.Linear(4, 2)) for _ in range(3))
+
+    def forward(self, inputs, layer=0):
+        return self[layer](inputs)
+
+
+class Job(tpuloop.Engine):
+    labels = LABELS
+
+    def build_dataset(self, split):
+        return list(zip(INPUTS, self.labels, strict=True)) if split == "train" else None
+
+    def build_model(self):
+        return Layers()
+
+
+class Ignores(Job):
+    labels = SOME_IGNORED
+
+
+class Weighted(Ignores):
+    """Its loss on an empty micro-batch is 0 / 0, and so are its gradients."""
+
+    tokens = 1
+
+    def loss(self, batch):
+        inputs, labels = batch
+        each = F.cross_entropy(self.state.model(inputs).float(), labels.relu(), reduction="none")
+        scored = labels != -100
+        return {"loss": (each * scored).sum() / scored.sum(), "weight": scored.sum() * self.tokens}
+
+
+def train(engine, *overrides):
+    values = {
+        "run_dir": "_".join([engine.__name__, *overrides]),
+        "device": "cpu",
+        "data": {"batch_size": 8, "shuffle": False, "workers": 0},
+        "optimizer": {"_target_": "torch.optim.SGD", "lr": 0.5},
+        "train": {"steps": 3},
+        "log": {"every_steps": 1},
+    }
+    job = engine(values, *overrides)
+    job.fit()
+    return job.config.run_dir
+
+
+def weights(run):
+    return dict(tpuloop.load(run)["model"])
+
+
+def plain(labels=SOME_IGNORED, clip=float("inf"), rate=0.5, logits_of=None):
+    """The weights, each step's loss, and each step's gradient norm."""
+    model, history, norms = Layers(), [], []
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    for inputs, targets in zip(INPUTS.split(8), labels.split(8), strict=True):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(logits_of(model, inputs) if logits_of else model(inputs), targets)
+        loss.backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), clip).item())
+        history.append(loss.nan_to_num().item())
+        optimizer.step()
+    return dict(model.state_dict()), history, norms
+
+
+def assert_plain(run, **changes):
+    expected, history, _ = plain(**changes)
+    assert_same(weights(run), expected, **CLOSE)
+    assert list(losses(run).values()) == pytest.approx(history, abs=1e-6)
+
+
+def norms(run):
+    return [row["train/norm"] for row in rows(run, "train/norm")]
+
+
+def on_two_ranks(work):
+    shared = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1"}
+    shared["MASTER_PORT"] = free_port()
+    ranks = [Child(work, {**shared, "RANK": n, "LOCAL_RANK": n}) for n in range(2)]
+    results = [rank.wait() for rank in ranks]
+    return [result.code for result in results], "".join(result.err for result in results)
+
+
+class AddsToTheDefault(Ignores):
+    def loss(self, batch):
+        return super().loss(batch) + 0.0
+
+
+class AllLossesFirst(Ignores):
+    def update(self, batches):
+        for loss in [self.loss(batch) for batch in batches]:
+            self.backward(loss)
+        self.optimizer_step(self.state.optimizer)
+
+
+def test_ignored_labels_and_empty_micro_batches_give_one_large_batch(device, capsys):
+    def run(device):
+        if device == "xla":  # where no weight can be read
+            split = "device=xla", "train.accumulate=2"
+            return [train(Weighted, *split), train(Ignores, *split, "train.compile=true")]
+        jobs = [(Ignores, 1), (Ignores, 2), (Weighted, 1), (Weighted, 2)]
+        jobs += [(AddsToTheDefault, 4), (AllLossesFirst, 2)]
+        return [train(job, f"train.accumulate={count}") for job, count in jobs]
+
+    for run_dir in on(device, run):
+        assert_plain(run_dir)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_accumulation_with_no_ignored_label_has_the_bits_of_a_plain_one():
+    model = Layers()
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        for inputs, labels in zip(INPUTS.split(8), LABELS.split(8), strict=True):
+            (F.cross_entropy(model(inputs), labels) / 3).backward()
+        optimizer.step()
+    run = train(Job, "data.batch_size=24", "train.accumulate=3")
+    assert_same(weights(run), dict(model.state_dict()))
+
+
+class OwnUpdate(Weighted):
+    def update(self, batches):
+        for batch in batches:
+            self.backward(self.loss(batch))
+            self.after_backward()
+        self.before_step()
+        self.optimizer_step(self.state.optimizer)
+
+    def after_backward(self):
+        pass
+
+    def before_step(self):
+        pass
+
+    def norm(self):
+        grads = [p.grad for p in self.state.model.parameters() if p.grad is not None]
+        norm = nn.utils.get_total_norm(grads)
+        return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+
+class Clips(OwnUpdate):
+    def before_step(self):
+        self.log(norm=nn.utils.clip_grad_norm_(self.state.model.parameters(), 0.1))
+
+
+class Looks(OwnUpdate):
+    def before_step(self):
+        self.log(norm=self.norm())
+
+
+class LooksEarly(OwnUpdate):
+    def after_backward(self):
+        self.norm()
+
+
+class UsesTheHook(OwnUpdate):
+    def before_optimizer_step(self, optimizer):
+        self.log(norm=self.norm())
+
+
+def test_a_clip_inside_update_sees_the_true_gradients(device):
+    run = on(device, lambda device: train(Clips, f"device={device}", "train.accumulate=2"))
+    assert_plain(run, clip=0.1)
+    assert norms(run) == pytest.approx(plain(clip=0.1)[2], abs=1e-6)
+
+
+def test_a_look_at_the_gradients_changes_no_bit_and_warns_only_if_it_is_too_early(capsys):
+    unseen = weights(train(OwnUpdate, "train.accumulate=2"))
+    assert_same(weights(train(Looks, "train.accumulate=2")), unseen)
+    assert "warning" not in capsys.readouterr().err
+    assert_same(weights(train(LooksEarly, "train.accumulate=2")), unseen)
+    assert capsys.readouterr().err.count("Move that code to before_optimizer_step()") == 1
+
+
+class TwoOptimizers(Weighted):
+    def setup(self):
+        self.second = self.state.track(
+            "second", torch.optim.SGD(self.state.model.parameters(), 0.25)
+        )
+
+    def update(self, batches):
+        for batch in batches:
+            self.backward(self.loss(batch))
+        self.optimizer_step(self.state.optimizer)
+        self.optimizer_step(self.second)
+
+
+def test_two_optimizers_that_share_a_parameter_get_the_same_gradient():
+    assert_plain(train(TwoOptimizers, "train.accumulate=2"), rate=0.75)
+
+
+def test_fp16_with_many_tokens_skips_no_step_and_unscales_once(monkeypatch):
+    # The CPU refuses fp16, but torch's scaler runs there too.
+    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(precisions=("fp16",)))
+
+    class ManyTokens(UsesTheHook):
+        tokens = 1000
+
+    runs = [
+        train(job, "train.precision=fp16", "train.accumulate=2")
+        for job in (ManyTokens, TwoOptimizers)
+    ]
+    for run, rate in zip(runs, (0.5, 0.75), strict=True):
+        assert tpuloop.load(run)["scaler"]["scale"] == 2**16
+        assert_same(weights(run), plain(rate=rate)[0], rtol=0, atol=2e-3)
+    assert norms(runs[0]) == pytest.approx(plain()[2], abs=2e-3)
+
+
+class ByHand(Job):
+    def update(self, batches):
+        self.loss(batches[0]).backward()
+        self.state.optimizer.step()
+
+
+def test_calls_that_go_around_the_engine_warn_only_where_they_lose_something(capsys):
+    class Penalty(OwnUpdate):
+        def before_step(self):
+            self.state.model[0].weight.square().sum().backward()
+
+    class TwoCalls(Ignores):
+        def update(self, batches):
+            for batch in batches:
+                self.backward(self.loss(batch))
+                self.backward(self.state.model[0].weight.square().sum())
+            self.optimizer_step(self.state.optimizer)
+
+    assert_same(weights(train(ByHand)), plain(LABELS)[0])
+    assert "warning" not in capsys.readouterr().err
+    for job, setting, words in [
+        (ByHand, "train.clip_norm=0.1", "calls optimizer.step() itself"),
+        (Penalty, "train.accumulate=1", "without self.backward()"),
+        (TwoCalls, "train.accumulate=2", "once for each micro-batch"),
+    ]:
+        train(job, setting)
+        assert capsys.readouterr().err.count(words) == 1
+
+
+class SkipsEmpty(UsesTheHook):
+    """In the second step, one rank never calls backward."""
+
+    def backward(self, loss):
+        if loss["weight"]:
+            super().backward(loss)
+
+
+class LayerByRank(Job):
+    def loss(self, batch):
+        return F.cross_entropy(self.state.model(batch[0], self.rank), batch[1])
+
+
+def layer_by_half(model, inputs):
+    return torch.cat([model(half, layer) for layer, half in enumerate(inputs.chunk(2))])
+
+
+def test_two_ranks_give_one_large_batch_sharded_or_not():
+    shard = "parallel.shard=true"
+
+    def work():
+        for job in (Ignores, UsesTheHook, LayerByRank):
+            train(job)
+            train(job, shard)
+        train(SkipsEmpty, "train.steps=2")
+        train(Looks)
+        train(ByHand)
+
+    codes, said = on_two_ranks(work)
+    assert codes == [0, 0], said
+    for ending in ("", f"_{shard}"):
+        assert_plain(f"Ignores{ending}")
+        assert_plain(f"UsesTheHook{ending}")
+        assert norms(f"UsesTheHook{ending}") == pytest.approx(plain()[2], abs=1e-6)
+        assert_plain(f"LayerByRank{ending}", labels=LABELS, logits_of=layer_by_half)
+    assert_same(weights("SkipsEmpty_train.steps=2"), plain()[0], **CLOSE)
+    assert_plain("Looks")
+    assert said.count("warning") == 2
+    assert "before_optimizer_step()" in said and "calls optimizer.step() itself" in said
+
+
+class BlockByRank(LayerByRank):
+    def build_model(self):
+        return Layers(nn.Sequential)
+
+
+class StepsOnOneRank(OwnUpdate):
+    def optimizer_step(self, optimizer):
+        if self.rank == 0:
+            super().optimizer_step(optimizer)
+
+
+@pytest.mark.parametrize(
+    ("job", "shard", "words"),
+    [
+        (BlockByRank, True, "gathers the weights of 1 while another gathers the weights of 0"),
+        (SkipsEmpty, True, "call backward() equally often"),
+        (StepsOnOneRank, False, "the same calls to optimizer_step()"),
+    ],
+)
+def test_ranks_that_cannot_be_matched_are_refused(job, shard, words):
+    codes, said = on_two_ranks(functools.partial(train, job, f"parallel.shard={shard}"))
+    assert codes == [1, 1] and words in said, said
+
+
+@pytest.mark.xla
+def test_xla_replicas_that_use_different_layers_reduce_the_same_gradients():
+    def work():
+        import torch_xla.core.xla_model as xm
+
+        from tpuloop.backends.xla import replicas, runtime
+
+        def all_reduce(_kind, tensors, scale=1.0):
+            """XLA's CPU device has no collectives between processes, so gloo stands in."""
+            for tensor in tensors if isinstance(tensors, list) else [tensors]:
+                total = tensor.cpu()
+                torch.distributed.all_reduce(total)
+                tensor.copy_(total * scale)
+            return tensors
+
+        xm.all_reduce, runtime.ReplicasOverHost = all_reduce, replicas.ReplicasInGraph
+        train(LayerByRank, "device=xla")
+
+    codes, said = on_two_ranks(work)
+    assert codes == [0, 0], said
+    assert_plain("LayerByRank_device=xla", labels=LABELS, logits_of=layer_by_half)
+
+
+class Names(Job):
+    def loss(self, batch):
+        self.log(loss=123.0, lr=7.0, both=1.0)
+        return {"loss": super().loss(batch) * self.config.params.get("times", 1), "both": 2.0}
+
+
+def test_a_logged_name_replaces_no_other_silently_and_never_the_loss(capsys):
+    run = train(Names)
+    assert_plain(run, labels=LABELS)
+    assert {(row["train/lr"], row["train/both"]) for row in rows(run)} == {(7.0, 1.0)}
+    said = capsys.readouterr().err
+    assert [said.count(f"named train/{name},") for name in ("loss", "lr", "both")] == [1, 1, 1]
+    with pytest.raises(tpuloop.Error, match="diverged"):
+        train(Names, "params.times=.nan")
