@@ -53,6 +53,9 @@ def test_milestones_outlive_the_setting_that_made_them(released):
 
 
 class Scripted(jobs.Job):
+    def build_dataset(self, split):
+        return jobs.Points(self.config.params.get(split, 8), noise=0.0)
+
     def summarize(self, values):
         score = self.config.params["scores"][self.state.step - 1]
         return {"score": score, "other": -self.state.step}
@@ -92,6 +95,12 @@ def test_a_best_stays_when_the_measure_changes(change):
     scored([2, 1, 3, 4, 5], *change.split())
     scored([2, 1, 3, 4, 5, 6], *change.split())
     assert saved_steps() == [2, 6]
+
+
+def test_a_best_stays_when_a_hook_builds_another_eval_set():
+    scored([2, 3, 1])
+    scored([2, 3, 1, 0, 5], "params.eval=5")  # 0 is not better than 1, as it is of other data
+    assert saved_steps() == [3, 4, 5]
 
 
 class Holder(jobs.Job):

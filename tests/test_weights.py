@@ -344,6 +344,7 @@ def test_an_export_that_fails_or_is_killed_changes_nothing_and_can_be_repeated()
 
     def export(out, at_the_limit, *options):
         def limited():
+            sys.dont_write_bytecode = True  # the limit would cut a .pyc short too
             signal.signal(signal.SIGXFSZ, at_the_limit)
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))

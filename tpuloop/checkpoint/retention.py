@@ -25,14 +25,16 @@ class Facts(NamedTuple):
     step: int
     every_steps: int | None  # keep_every_steps, when it was written
     best: Best | None
-    eval_data: Any
+    eval_data: Any  # data.eval
+    eval_set: list[float]  # its fingerprint, which older releases did not take
     nan: dict[str, int] | None
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Facts":
         every_steps = manifest.config.get("checkpoint", {}).get("keep_every_steps")
         eval_data = manifest.config.get("data", {}).get("eval")
-        return cls(manifest.step, every_steps, manifest.progress.best, eval_data, manifest.nan)
+        best, eval_set = manifest.progress.best, manifest.progress.eval_set
+        return cls(manifest.step, every_steps, best, eval_data, eval_set, manifest.nan)
 
 
 def promised(history: Sequence[Facts]) -> set[int]:
@@ -77,5 +79,7 @@ def _same_contest(earlier: Facts, later: Facts) -> bool:
     if old is None or new is None or old == new:
         return old == new
     if (old.metric, old.mode, earlier.eval_data) != (new.metric, new.mode, later.eval_data):
+        return False
+    if earlier.eval_set and earlier.eval_set != later.eval_set:
         return False
     return new.value < old.value if new.mode == "min" else new.value > old.value
