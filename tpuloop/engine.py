@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import math
@@ -348,6 +349,7 @@ class Engine:
             earlier.close()  # a steps() that was left half way still holds the run
         generator = self.__launch(hand_over)
         self.__live = weakref.ref(generator)
+        atexit.register(_close_if_left, self.__live)
         return generator
 
     def __launch(self, hand_over: bool) -> Generator[State]:
@@ -467,3 +469,9 @@ class Engine:
 
 def _overrides(engine: Engine, hook: str) -> bool:
     return getattr(getattr(engine, hook), "__func__", None) is not getattr(Engine, hook)
+
+
+def _close_if_left(live: Callable[[], Any]) -> None:
+    """Python would close a steps() that was left half way only once its threads are gone."""
+    if (generator := live()) is not None and not generator.gi_running:
+        generator.close()
