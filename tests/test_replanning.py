@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Child, assert_same, assert_same_run, config, fit, rows, saved_steps
+from harness import Child, assert_same, assert_same_run, config, fit, python, rows, saved_steps
 from test_edits import in_launches
 from test_plain_loop import logged_rates
 from torch import nn, optim
@@ -286,3 +286,19 @@ def test_a_predict_that_stalls_is_timed():
 
     result = Child(score).wait()
     assert result.code == 1 and "rank 0, in an eval" in result.err
+
+
+def test_resume_from_inside_the_same_run_points_to_rewind(capsys):
+    fit("train.steps=4", "checkpoint.every_steps=2")
+    assert fit("train.steps=5", "resume_from=run/checkpoints/step-00000002-0001").step == 5
+    out, err = capsys.readouterr()
+    assert "Resumed at step 4" in out and "use `tpuloop rewind`" in err
+
+
+def test_a_steps_that_is_left_half_way_does_not_swallow_a_signal():
+    script = (
+        "import os, signal, harness, tpuloop; steps = tpuloop.Engine(harness.config()).steps();"
+        "next(steps); os.kill(os.getpid(), signal.SIGTERM)"
+    )
+    result = python("-c", script)
+    assert result.code == 143 and "Traceback" not in result.err

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -192,8 +193,14 @@ class Checkpointer:
     def _candidates(self) -> Candidates | None:
         """run_dir's checkpoints, or while it has none, those of resume_from."""
         folder, survey = self._folder, self._survey(self._folder.survey)
-        if not survey.has_saved and self._config.resume_from is not None:
-            folder = RunFolder(self._config.resume_from, self._retry_s)
+        source = self._config.resume_from
+        if survey.has_saved and source and _is_inside(source, self._config.run_dir):
+            self._console.warn(
+                "resume_from is not used, since run_dir has checkpoints of its own. To go back to "
+                "one of those, use `tpuloop rewind`."
+            )
+        if not survey.has_saved and source is not None:
+            folder = RunFolder(source, self._retry_s)
             survey = self._survey(folder.contents)
             if not survey.has_saved:
                 raise ConfigError(f"resume_from: there is no checkpoint in {folder.url}")
@@ -223,3 +230,7 @@ class Checkpointer:
                 time.sleep(0.2)
 
         self._group.all_or_none(wait_to_see)
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return os.path.abspath(path).startswith(os.path.abspath(folder) + os.sep)
