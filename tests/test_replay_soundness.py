@@ -1,6 +1,7 @@
 """Whatever a job does between steps, replay gives the traced path's result or says why not."""
 
 import contextlib
+import copy
 import functools
 import io
 import types
@@ -415,3 +416,44 @@ def test_a_save_in_mid_replay_leaves_no_mark_under_spmd():
 
     isolated(run, env={"CPU_NUM_DEVICES": 2})
     assert_same_run("saves-False", "saves-True")
+
+
+class Computed:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def state_dict(self):
+        return {"doubled": self.tensor * 2}
+
+    def load_state_dict(self, state):
+        self.tensor = state["doubled"] / 2
+
+
+class Distils(Tunable):
+    """Its tensors share memory in each way that XLA has."""
+
+    def setup(self):
+        super().setup()
+        self.teacher = copy.deepcopy(self.state.model).requires_grad_(False)
+        self.computed = self.state.track("computed", Computed(torch.ones(3).to(self.device)))
+        self.first, self.second = (torch.tensor(0.9).to(self.device) for _ in range(2))
+        self.anchor = torch.zeros(3).to(self.device)
+
+    def loss(self, batch):
+        apart = F.mse_loss(self.teacher(batch[0]), self.state.model(batch[0])) + self.anchor.sum()
+        return super().loss(batch) * self.computed.tensor.mean() * self.first + apart * self.second
+
+
+def test_tensors_that_share_memory_or_are_computed_give_the_traced_result():
+    hook = at(
+        step_6=lambda e: e.teacher.load_state_dict(e.state.model.state_dict()),
+        step_7=lambda e: (e.second.fill_(0.5), e.computed.tensor.mul_(0.5)),
+        step_9=lambda e: setattr(e, "teacher", copy.deepcopy(e.state.model).requires_grad_(False)),
+        step_15=lambda e: setattr(e, "anchor", e.state.model.head.bias.detach()),
+    )
+
+    def run():
+        assert assert_as_traced(hook, "run", Distils, train__steps=22) == ""
+        assert 8 not in TRACES
+
+    isolated(run)

@@ -23,6 +23,7 @@ from tpuloop.state import State
 class XlaDevice(Device):
     def __init__(self, index: int | None = None) -> None:
         super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
+        self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
 
     def prepare(self, module: nn.Module) -> None:
         for inner in module.modules():
@@ -56,7 +57,8 @@ class XlaDevice(Device):
 
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
-        copies = private.plain_copies([t for t in exposed() if not t.is_cpu]) if exposed else []
+        tensors = [*exposed(), *self._graph_inputs] if exposed else []
+        copies = private.plain_copies([tensor for tensor in tensors if not tensor.is_cpu])
         clones = [tensor.detach().clone() for tensor in copies]
         torch_xla.sync()
         private.overwrite(copies, clones)
@@ -71,7 +73,7 @@ class XlaDevice(Device):
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
         from tpuloop.backends.xla.replay.step import replayed
 
-        return replayed(stepper, state, self, warn)
+        return replayed(stepper, state, self, warn, self._graph_inputs)
 
     def keep_compiled_in(self, folder: Path, rank: int) -> None:
         folder /= f"rank-{rank}"

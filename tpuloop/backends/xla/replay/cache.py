@@ -71,11 +71,12 @@ class GraphCache:
         known = self._known.get(work.key) or _Known(Snapshot([]))
         known.calm_steps += step > known.step
         known.step = step
-        if known.suspect or known.follows_loop:
+        if (known.suspect or known.follows_loop) and not known.read.is_untouched(work.state):
             now = Snapshot(known.read.places, work.state)
             if changed := now.change_since(known.read):
                 self._drop_graph(known, changed)
-            known.read, known.suspect = now, False
+            known.read = now
+        known.suspect = False
 
         whole = work._replace(state=work.state + known.read.outside)
         if known.graph and known.covers(step) and not check:
@@ -85,6 +86,10 @@ class GraphCache:
         if known.is_restless:
             return trace_plainly(whole, self._device)
         return self._trace(known, work, whole)
+
+    def outside(self) -> list[Tensor]:
+        """The graphs' inputs that are not in State."""
+        return [tensor for known in self._known.values() for tensor in known.read.outside]
 
     def suspect_all(self) -> None:
         for known in self._known.values():
@@ -103,6 +108,10 @@ class GraphCache:
         """`whole` is `work` with the tensors outside State that it is known to use."""
         self.one_off = False
         trace = Trace(whole, self._device, self._effects.watching())
+        places, changed = self._effects.reads.places(), self._effects.reads.changed_by_step()
+        found = Snapshot(places, work.state).outside
+        # Tensors that are met for the first time are constants in this graph, and inputs next time.
+        self.one_off |= not changed and list(map(id, found)) != list(map(id, known.read.outside))
         try:
             graph = None if self.one_off else self._capture(trace)
             if work.key not in self._known and len(self._known) == MOST_GRAPHS:
@@ -121,20 +130,18 @@ class GraphCache:
 
         if graph is None:
             torch_xla.sync()
-            return trace.results, trace.notes
-        results, reads = trace.run(), self._effects.reads
-        read = Snapshot(reads.places(), work.state)
-        known.checks += known.step > known.checked_step
-        known.checked_step, known.unconfirmed, known.check_next = known.step, None, False
-        if changed := reads.changed_by_step():
-            self._drop_graph(known, changed)
-        elif list(map(id, read.outside)) == list(map(id, known.read.outside)):
-            known.graph = graph  # otherwise it has tensors as constants that should be inputs
-        else:
+            self._confirm(known)
             known.graph, known.checks = None, 0
-        known.read, known.follows_loop = read, read.reaches(self._effects.changed_by_loop())
+        else:
+            trace.run()
+            known.graph, known.checks = graph, known.checks + (known.step > known.checked_step)
+            known.checked_step, known.unconfirmed, known.check_next = known.step, None, False
+        if changed:
+            self._drop_graph(known, changed)
+        known.read = Snapshot(places, work.state)
+        known.follows_loop = known.read.reaches(self._effects.changed_by_loop())
         self._known[work.key] = known
-        return results, trace.notes
+        return trace.results, trace.notes
 
     def _capture(self, trace: Trace) -> Graph:
         if self._effects.objections:

@@ -130,11 +130,10 @@ class Trace:
             constants=tensors,
         )
 
-    def run(self) -> list[Tensor]:
+    def run(self) -> None:
         """Compute the captured graph, with the executable that its replays will use."""
         name = private.graph_hash(self._outputs, self._donated, compile_it=True)
         self._overwrite(self._outputs, private.run_graph(name, self._arguments))
-        return self.results
 
     def undo(self) -> None:
         """Give the state its values from before the trace."""

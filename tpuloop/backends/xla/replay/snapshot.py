@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Collection, Iterable, Iterator
 from types import MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tpuloop.backends.xla.private import is_sharded, sharding_of
+from tpuloop.backends.xla.private import sharding_of
+from tpuloop.backends.xla.replay.private import tensor_id
 from tpuloop.checkpoint.slices import raw
 
 ABSENT = object()
@@ -42,10 +44,23 @@ class Snapshot:
         self.objects: list[Any] = []
         self._items: list[tuple[Any, Any, Any]] = []  # holder, key, value
         self._contents: dict[int, tuple[Any, Any]] = {}  # a container or array, and its copy
-        self._slots = {id(tensor): slot for slot, tensor in enumerate(state)}
+        self._state = list(state)
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(self._state)}
         self._facts: list[object] = []  # about `tensors`
         self._met: set[int] = set()
         self.values = [self._follow(place) for place in places]
+
+    def is_untouched(self, state: list[Tensor]) -> bool:
+        """Whether the very same objects are still everywhere. It is quicker than a new snapshot."""
+        for holder, key, value in self._items:
+            now = holder.get(key, ABSENT) if type(holder) is dict else _get(holder, key)
+            if now is not value:
+                return False
+        return (
+            _same_objects(state, self._state)
+            and all(_holds(container, copy) for container, copy in self._contents.values())
+            and list(map(_facts_of, self.tensors)) == self._facts
+        )
 
     def change_since(self, earlier: "Snapshot") -> str | None:
         """The name of a place that has changed."""
@@ -127,24 +142,36 @@ class Snapshot:
 
     def _describe_array(self, value: Any) -> object:
         if isinstance(value, Tensor) and value.layout != torch.strided:
-            return id(value), value._version
-        copy = _copy(value)
-        self._contents[id(value)] = value, copy
-        data = bytes(raw(copy.contiguous())) if isinstance(copy, Tensor) else copy.tobytes()
-        return value.shape, value.dtype, data
+            return id(value)
+        self._contents[id(value)] = value, _copy(value)
+        return _array_contents(value)
+
+    @functools.cached_property
+    def _aliased_slots(self) -> dict[int, int]:
+        """`weight.detach()` is another Python object, but the same tensor to XLA."""
+        return {tensor_id(tensor): slot for slot, tensor in enumerate(self._state)}
 
     def _describe_input(self, tensor: Tensor) -> object:
-        if id(tensor) not in self._slots:
-            self.outside.append(tensor)
-            self._slots[id(tensor)] = -len(self.outside)
+        if id(tensor) not in self._slots and not tensor._is_view():
+            slot = self._aliased_slots.get(tensor_id(tensor))
+            if slot is None:
+                self.outside.append(tensor)
+            self._slots[id(tensor)] = -len(self.outside) if slot is None else slot
         if id(tensor) not in self._met:
             self._met.add(id(tensor))
             self.tensors.append(tensor)
-            hooks = [self._describe(each, ()) for each in _hooks_of(tensor)]
-            sharding = is_sharded(tensor) and sharding_of(tensor)
-            self._facts.append((tensor.shape, tensor.dtype, tensor.requires_grad, sharding, hooks))
+            self._facts.append(_facts_of(tensor))
+            self._describe(tuple(_hooks_of(tensor)), ())  # so that they can be put back
             self._items.append((tensor, "requires_grad", tensor.requires_grad))
-        return self._slots[id(tensor)]
+        return self._slots.get(id(tensor), id(tensor))
+
+
+def _facts_of(tensor: Tensor) -> object:
+    sharding = sharding_of(tensor)
+    hooks = [list(each) for each in _hooks_of(tensor)]  # each has a number of its own
+    split = "devices=" in sharding and sharding
+    version = tensor._is_view() and tensor._version  # a view is worked out from its base
+    return tensor.shape, tensor.dtype, tensor.requires_grad, split, hooks, version
 
 
 def _hooks_of(tensor: Tensor) -> list[Any]:
@@ -177,14 +204,31 @@ def _put_all(items: Iterable[tuple[Any, Any, Any]], contents: Iterable[tuple[Any
         else:
             delattr(holder, key) if value is ABSENT else setattr(holder, key, value)
     for container, copy in contents:
-        if isinstance(container, Tensor | np.ndarray):
-            if container.shape == copy.shape and (container != copy).any():
-                (container.data if isinstance(container, Tensor) else container)[...] = copy
-        elif _ids(_copy(container), container) != _ids(copy, container):
+        if _holds(container, copy):
+            continue
+        if not isinstance(container, Tensor | np.ndarray):
             container.clear()
             (container.update if isinstance(container, dict | set) else container.extend)(copy)
+        elif container.shape == copy.shape:
+            (container.data if isinstance(container, Tensor) else container)[...] = copy
 
 
-def _ids(copy: list[Any], container: Any) -> list[int]:
-    parts = (part for pair in copy for part in pair) if isinstance(container, dict) else copy
-    return list(map(id, parts))
+def _holds(container: Any, copy: Any) -> bool:
+    """Whether a container still has the contents that `_copy` took."""
+    if type(copy) is not list:
+        return _array_contents(container) == _array_contents(copy)
+    if not copy or len(copy) != len(container):
+        return len(copy) == len(container)
+    if isinstance(container, dict):
+        keys, values = zip(*copy, strict=True)
+        return _same_objects(container, keys) and _same_objects(container.values(), values)
+    return _same_objects(container, copy)
+
+
+def _same_objects(first: Collection[Any], second: Collection[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _array_contents(array: Tensor | np.ndarray) -> object:
+    data = raw(array.detach().contiguous()) if isinstance(array, Tensor) else array.tobytes()
+    return array.shape, array.dtype, bytes(data)

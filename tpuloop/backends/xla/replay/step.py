@@ -24,14 +24,19 @@ _TRACED = "train.compile: the step will be traced every time, because {}"
 _OWN_UPDATE = "it has its own update() together with train.accumulate"
 
 
-def replayed(stepper: Stepper, state: State, device: Device, warn: Say) -> Update:
-    """An update that replays `stepper`'s steps, or `stepper` itself if none can be replayed."""
+def replayed(
+    stepper: Stepper, state: State, device: Device, warn: Say, outside: list[Tensor]
+) -> Update:
+    """An update that replays `stepper`'s steps, or `stepper` itself if none can be replayed.
+
+    It keeps `outside` filled with the graphs' inputs that are not in State.
+    """
     if stepper.replicas > 1:
         warn(_TRACED.format("it runs in one process for each chip, and only SPMD can be replayed"))
     elif not stepper.hooks.is_default and stepper.accumulate > 1:
         warn(_TRACED.format(_OWN_UPDATE))
     else:
-        return ReplayedUpdate(stepper, state, device, warn)
+        return ReplayedUpdate(stepper, state, device, warn, outside)
     return stepper
 
 
@@ -40,13 +45,15 @@ class ReplayedUpdate:
     that step, and never from what this launch has seen. A resume depends on that.
     """
 
-    def __init__(self, stepper: Stepper, state: State, device: Device, warn: Say) -> None:
+    def __init__(
+        self, stepper: Stepper, state: State, device: Device, warn: Say, outside: list[Tensor]
+    ) -> None:
         self._stepper, self._state, self._device, self._warn = stepper, state, device, warn
         self._effects = SideEffects(stepper.hooks.owner, state, stepper.seed_micro_batch)
         self._cache = GraphCache(device.torch_device, self._effects, self._say_traced)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
         self._update = _function_of(stepper.hooks.owner.update)
-        self._has_warned = False
+        self._outside, self._has_warned = outside, False
         self._user_code_ran = True  # since the last step
         self._scheduler_is_users = False
         self.needs_sync = False  # true while the stepper takes the steps
@@ -61,6 +68,7 @@ class ReplayedUpdate:
             self._stepper.scalars, _ = self._run("step", self._whole_step, micro_batches[0])
         else:
             self._stepper.scalars = self._accumulate(micro_batches)
+        self._outside[:] = self._cache.outside()
         if self._state.step + 1 == self._state.total_steps:
             self._cache.confirm()  # for the other kinds of batch, before any hook
 
@@ -206,6 +214,9 @@ class ReplayedUpdate:
     def _tensors_and_modes(self, coming: list[OptimizerStep]) -> tuple[list[Tensor], Hashable]:
         """Every tensor that the step may use or change, and the switches that change the step."""
         tensors = [tensor for tensor in self._state.tensors() if not tensor.is_cpu]
+        if self._state.tracked:  # a state_dict() may compute tensors, which no step can be using
+            lasting = set(map(id, self._state.tensors()))
+            tensors = [tensor for tensor in tensors if id(tensor) in lasting]
         modes = [t.requires_grad for t in tensors] + [m.training for m in self._state.submodules]
         tensors += self._sums.values()
         for step in coming:
