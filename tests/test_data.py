@@ -168,3 +168,77 @@ def test_padded_lengths_bound_the_compiles_under_spmd():
         return met.metric_data("CompileTime")[0]
 
     assert isolated(compiles, env={"CPU_NUM_DEVICES": 4}) <= 5  # 8 lengths, unpadded
+
+
+def mixup(samples):
+    inputs, labels = torch.utils.data.default_collate(samples)
+    return inputs.lerp(inputs.flip(0), np.random.beta(1, 1)), labels
+
+
+class Flows(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (jobs.Points(noise=0.0)[index] for index in range(11))
+
+
+@pytest.mark.parametrize(("workers", "kind"), [(0, "indexed"), (1, "indexed"), (0, "stream")])
+def test_a_random_collate_in_an_eval_is_named_once_with_the_way_out(workers, kind, capsys):
+    changes = {"data__collate": "test_data.mixup", "data__workers": workers, "train__steps": 2}
+    changes |= {"data__eval": {"_target_": Flows}} if kind == "stream" else {}
+    fit("run_dir=mixed", "eval.every_steps=1", **changes)
+    assert capsys.readouterr().err.count("data.eval_collate") == 1
+
+    engine = tpuloop.Engine(config(data__eval_collate="default", **changes))
+    state = engine.fit()
+    inputs, labels = torch.utils.data.default_collate(list(Flows()))
+    expected = torch.nn.functional.cross_entropy(state.model.eval()(inputs), labels)
+    assert state.metrics["eval/loss"] == pytest.approx(expected.item())
+    assert torch.equal(engine.predict(Flows(), lambda batch: {"x": batch[0]})["x"], inputs)
+    assert "data.eval_collate" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        (torch.utils.data.DataLoader(jobs.Points(), 4), "DataLoader, whose batches would be"),
+        ({"train": jobs.Points(), "test": jobs.Points()}, "keys train, test, not a dataset"),
+        ("train.csv", "'train.csv', not a dataset"),
+    ],
+)
+def test_what_is_not_a_dataset_is_refused(data, said):
+    for split in ("train", "eval"):
+        with pytest.raises(tpuloop.ConfigError, match=f"data.{split} is .*{said}"):
+            fit(**{f"data__{split}": {"_target_": lambda: data}})
+    engine = tpuloop.Engine(config(train__steps=1))
+    engine.fit()
+    with pytest.raises(tpuloop.ConfigError, match=said):
+        engine.predict(data)
+
+
+def with_sample_5(odd):
+    samples = [odd if index == 5 else (torch.ones(6), 0) for index in range(8)]
+    return {"_target_": lambda: samples}
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"data__train": with_sample_5(None)}, "data.train, sample 5 is None"),
+        ({"data__eval": with_sample_5(None)}, "data.eval, sample 5 is None"),
+        ({"data__train": with_sample_5((torch.ones(6), None))}, r"sample 5\[1\] is None"),
+        ({"data__train": with_sample_5((torch.ones(7), 0))}, r"sample 5\[0\] .* shape \[7\]"),
+        ({"data__train": with_sample_5((torch.ones(6), "a"))}, r"sample 5\[1\] is of type str"),
+        ({"data__collate": "builtins.print"}, "the collate function returned None"),
+    ],
+)
+def test_an_odd_sample_is_named_with_its_index(changes, said):
+    with pytest.raises(tpuloop.Error, match=said):
+        fit("train.steps=1", **changes)
+
+
+def test_a_loss_that_handles_none_gets_it(capsys):
+    class Skips(tpuloop.Engine):
+        def loss(self, batch):
+            return super().loss(torch.utils.data.default_collate(list(filter(None, batch))))
+
+    values = config(engine=None, data__train=with_sample_5(None), data__eval=None, train__steps=2)
+    assert Skips(values).fit().step == 2 and "warning" not in capsys.readouterr().err

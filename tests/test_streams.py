@@ -3,6 +3,7 @@
 import json
 import random
 import signal
+import time
 from pathlib import Path
 
 import jobs
@@ -190,3 +191,32 @@ def test_an_empty_stream_and_one_that_cannot_restart_are_errors():
     once = {"_target_": lambda: iter(Stateless())}
     with pytest.raises(tpuloop.errors.Error, match="cannot restart"):
         tpuloop.Engine(config(run_dir="other", **streaming(once))).fit()
+
+
+class Stuck(Stateless):
+    def __iter__(self):
+        time.sleep(600)
+        yield from super().__iter__()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("split", "workers"), [("train", 0), ("train", 1), ("eval", 0)])
+def test_a_first_sample_that_never_comes_is_a_stall(split, workers):
+    changes = {f"data__{split}": {"_target_": "test_streams.Stuck"}, "data__workers": workers}
+    result = cli("train", job(train__steps=1, parallel__timeout_s=2, **changes))
+    assert result.code == 1 and "the run stalled" in result.err
+
+
+class Slow(Stateless):
+    def __iter__(self):
+        for index in range(100):
+            time.sleep(0.2 if index < 24 and Path("slow").exists() else 0)
+            yield note(index % 21)
+
+
+@pytest.mark.core
+def test_a_long_replay_in_a_worker_is_not_a_stall():
+    name = job(**streaming("Slow", train__steps=4))
+    cli("train", name, env={"FAULT": "stop step 3"}).ok()
+    Path("slow").touch()
+    assert "24/24" in cli("train", name, "data.workers=1", "parallel.timeout_s=3").ok().out

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 import jobs
 import pytest
@@ -71,3 +72,30 @@ def test_an_unsound_job_fails_with_the_step_the_thing_and_the_cause(changes, sai
 def test_a_bad_config_is_exit_2():
     result = cli("verify", job(), "model.widht=3")
     assert result.code == 2 and "Did you mean width?" in result.err
+
+
+class Timed(jobs.Job):
+    def after_step(self):
+        self.log(clock=time.time() % 1000)
+
+
+def packed_mixture():
+    import datasets
+
+    def source(first):
+        rows = [{"ids": [(first + n) % 11] * (1 + n % 5)} for n in range(60)]
+        return datasets.Dataset.from_list(rows).to_iterable_dataset(2)
+
+    def pack(batch):
+        ids = [token for row in batch["ids"] for token in row]
+        rows = [ids[start : start + 5] for start in range(0, len(ids) - 4, 5)]
+        return {"ids": rows, "labels": rows}
+
+    mixture = datasets.interleave_datasets([source(0), source(5)], [0.6, 0.4], seed=1)
+    return mixture.map(pack, batched=True, batch_size=11).with_format("torch")
+
+
+def test_a_logged_time_and_a_packed_mixture_of_streams_pass():
+    changes = {**jobs.TOKENS, "data__train": {"_target_": "test_verify.packed_mixture"}}
+    result = cli("verify", job(engine="test_verify.Timed", **changes), "--steps", 4).ok()
+    assert "OK: steps 1 to 4" in result.out and "clock" in result.out

@@ -42,6 +42,7 @@ class Packed(NamedTuple):
     tensors: list[Tensor]
     outline: Outline
     position: Any = None  # for a stream's batch: the stream's position after it
+    notes: tuple[Any, ...] = ()  # what was noticed while the batch was made
 
     def unpack(self) -> Any:
         return self.outline.fill(self.tensors)

@@ -79,6 +79,10 @@ def _facts(
     rates = [group.get("lr") for group in state.optimizer.param_groups]
     yield "the learning rate that follows", repr(rates)
     items = entries.items(state, backend.device.type, with_frozen=False)
+    # A stream may describe one place in several ways, as Hugging Face's do. Its batches tell.
+    items = {
+        name: item for name, item in items.items() if state.entries()[name] is not state.cursor
+    }
     taken = snapshot.take(items, backend.layout, backend.group.rank)
     for key, slices in taken.slices.items():
         yield f"the tensor {key}", _digest([part.data for part in slices])

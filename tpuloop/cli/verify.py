@@ -32,15 +32,20 @@ def run(config: str, overrides: list[str], steps: int) -> int:
         saved, count = taken[(len(taken) - 2) // 2], len(taken)
         saying = f"Running again, with a save at step {saved} and SIGKILL after step {saved + 1}..."
         killed = launch("killed", saying, save=saved, count=count)
-        if difference := _compare(straight, killed):
+        clocks = _unrepeatable_logs(straight, killed)
+        if difference := _compare(straight, killed, clocks):
             return _explain(*difference, resumed_from=None)
         resumed = launch("killed", "Resuming in a fresh process...", last=taken[-1])
-        if difference := _compare(straight, resumed):
+        if _compare(straight, resumed, clocks):
             again = launch("again", "They differ. Running straight once more...", count=count)
-            if unrepeatable := _compare(straight, again):
-                return _explain(*unrepeatable, resumed_from=None)
-            return _explain(*difference, resumed_from=saved)
+            clocks |= _unrepeatable_logs(straight, again)
+            if difference := _compare(straight, again, clocks):
+                return _explain(*difference, resumed_from=None)
+            if difference := _compare(straight, resumed, clocks):
+                return _explain(*difference, resumed_from=saved)
     print(f"OK: steps {taken[0]} to {taken[-1]} are bit-identical through a kill and a resume.")
+    if clocks:
+        print(f"Left out, since it differs even without a kill: {some(sorted(clocks))}")
     if loose := _loose_attributes(straight[taken[-1], 0], resumed[taken[-1], 0]):
         print(f"Not restored, though with no effect on these steps: {some(loose)}")
     return 0
@@ -61,14 +66,25 @@ def _launch(config: str, overrides: list[str], folder: Path, plan: dict[str, int
     return {(row["step"], row["rank"]): row for row in rows}
 
 
-def _compare(first: Trail, second: Trail) -> tuple[str, Row, Row] | None:
+def _unrepeatable_logs(first: Trail, second: Trail) -> set[str]:
+    """The logged values in which two straight runs differ. Training does not depend on them."""
+    return {
+        what
+        for key in first.keys() & second.keys()
+        for what in first[key]["facts"] | second[key]["facts"]
+        if what.startswith("the logged ")
+        if first[key]["facts"].get(what) != second[key]["facts"].get(what)
+    }
+
+
+def _compare(first: Trail, second: Trail, ignored: set[str]) -> tuple[str, Row, Row] | None:
     """The first thing to differ, in the order in which a step makes them, and the two rows."""
     for key in sorted(second):
         if key not in first:
             return "the length of the run", second[key], second[key]
         one, other = first[key]["facts"], second[key]["facts"]
         for what in dict.fromkeys([*one, *other]):
-            if one.get(what) != other.get(what):
+            if what not in ignored and one.get(what) != other.get(what):
                 return what, first[key], second[key]
     return None
 

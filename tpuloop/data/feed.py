@@ -2,18 +2,23 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.data import DataLoader, default_collate
 
 from tpuloop.config.schema import Config
-from tpuloop.data.source import Collate, Source
+from tpuloop.data.audit import HookAudit, Note, Scope
+from tpuloop.data.source import RANDOM_EVAL, Collate, Source, failure
 from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
+from tpuloop.errors import ConfigError, some
 from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed
+
+_FEWEST_STEPS = 4  # workers that last for fewer, twice in a row, cost more than they save
 
 
 class Step(NamedTuple):
@@ -46,29 +51,106 @@ class FeedOptions(NamedTuple):
 
 
 class Feed(abc.ABC):
-    def __init__(self, dataset: Any, options: FeedOptions) -> None:
-        self.dataset, self.options = dataset, options
+    """`name` is what messages call the dataset."""
+
+    def __init__(self, dataset: Any, options: FeedOptions, name: str = "data.train") -> None:
+        _check_is_dataset(name, dataset)
+        self.dataset, self.options, self.name = dataset, options, name
         self.latest: Step | None = None
+        self.odd_batch: str | None = None  # why the latest batch may fail in the user's code
+        self._hooks: HookAudit | None = None
 
     def steps(self, state: State, to_device: ToDevice) -> Generator[Step]:
-        """The steps that follow `state`'s cursor. Close the generator to end its workers."""
+        """The steps that follow `state`'s cursor. Close the generator to end its workers.
+
+        Workers hold copies of the data. Once those differ from the training process's, their
+        batches are dropped and made again, so that workers never change a result.
+        """
+        workers, was_brief = self.options.workers, False
+        while True:
+            first = state.step
+            why = yield from self._steps_while_fresh(state, to_device, workers)
+            if why is None:
+                return
+            is_brief = state.step - first < _FEWEST_STEPS
+            if why.kind == "needs no workers" or (is_brief and was_brief) or not self.can_seek():
+                workers = 0
+                self.options.warn(
+                    f"{why.text}. Workers have only a copy of it, so the training process makes "
+                    "the batches from here on. Set data.workers: 0 to do so from the start."
+                )
+            was_brief = is_brief
+
+    def _steps_while_fresh(
+        self, state: State, to_device: ToDevice, workers: int
+    ) -> Generator[Step, None, Note | None]:
+        """Returns why the workers' copies are stale, or None when there are no more steps."""
         config, watchdog = self.options.config, self.options.watchdog
         size, accumulate = config.data.batch_size, config.train.accumulate
         steps_left = state.total_steps - state.step
         end = min(state.samples + steps_left * size, 2**62)
         starts = range(state.samples, end, size // accumulate)
         source = self.train_source(size // accumulate, state)
+        source.scope, source.in_worker = self.scope().within(state), workers > 0
+        hooks = self._hooks = HookAudit(source.scope, state, state.dataset_length is None)
 
-        watchdog.phase(Phase.DATA, bounded=state.dataset_length is not None)  # a stream may replay
-        with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
+        watchdog.phase(Phase.DATA)
+        with contextlib.closing(self.fetch(source, starts, to_device, workers)) as batches:
             for _ in range(steps_left):
                 micro_batches = [next(batches) for _ in range(accumulate)]
+                notes = [note for batch in micro_batches for note in batch.notes]
+                if stale := next((n for n in notes if n.kind == "needs no workers"), None):
+                    return stale
+                self.odd_batch = None
+                self._heed(notes, state)
                 cursor = self.cursor_after(state, micro_batches[-1])
                 if cursor is None:
-                    return
+                    break
                 self.latest = Step(micro_batches, cursor)
+                if not workers:  # what making the batch has changed was not a hook's doing
+                    hooks.mark()
                 yield self.latest
                 watchdog.phase(Phase.DATA)
+                self.audit(state)
+                if workers and hooks.changed:
+                    return Note("warning", f"{hooks.changed} changes between steps")
+        return None
+
+    def audit(self, state: State) -> None:
+        """Look for what hooks have changed in the data. A save must, to know what it leaves out."""
+        if self._hooks:
+            self._heed(self._hooks.look(), state)
+
+    def _heed(self, notes: Iterable[Note], state: State) -> None:
+        for note in notes:
+            if note.kind == "odd batch":
+                self.odd_batch = note.text
+            elif note.kind == "warning":
+                self.options.warn(note.text)
+            else:
+                self.options.warn(f"{note.text}, so a resume will not be exact. {note.advice}")
+                if note.text not in state.inexact:
+                    state.inexact.append(note.text)
+
+    def heed_eval(self, batch: Packed) -> None:
+        """An eval watches only its collate function's private generators."""
+        self.odd_batch = None
+        for note in batch.notes:
+            if note.kind == "odd batch":
+                self.odd_batch = note.text
+            elif note == RANDOM_EVAL or note.kind == "private generator":
+                self.options.warn(RANDOM_EVAL.text)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Around code that takes the latest batch: if that was odd, an error says so first."""
+        try:
+            yield
+        except Exception as error:
+            if self.odd_batch is None:
+                raise
+            what = f"in {self.name}, {self.odd_batch}. Mend that, or handle it in data.collate."
+            raise failure(f"{what} The batch then failed with:") from error
 
     @abc.abstractmethod
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
@@ -77,8 +159,15 @@ class Feed(abc.ABC):
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:  # noqa: B027
         """Track what a resume needs beside the sample count. `saved` says what was per rank."""
 
-    def audit(self, state: State) -> None:  # noqa: B027
-        """Once all is built and tracked: warn of, or refuse, what a resume would not restore."""
+    def can_seek(self) -> bool:
+        """Whether new workers can start at any position without reading up to it."""
+        return True
+
+    def scope(self) -> Scope:
+        return Scope({self.name: self.dataset, "data.collate": self.options.collate})
+
+    def eval_scope(self) -> Scope:
+        return Scope({"data.collate": self.options.collate})
 
     @abc.abstractmethod
     def train_source(self, size: int, state: State) -> Source:
@@ -88,10 +177,32 @@ class Feed(abc.ABC):
     def cursor_after(self, state: State, last: Packed) -> Cursor | None:
         """The cursor after the step that ends with `last`, or None if the data is over."""
 
-    def fetch(self, source: Source, starts: range, to_device: ToDevice) -> Generator[Packed]:
-        workers = min(self.options.workers, source.most_workers)
+    def fetch(
+        self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
+    ) -> Generator[Packed]:
+        workers = min(self.options.workers if workers is None else workers, source.most_workers)
         return fetch(source, starts, workers, self.options.pin_memory, to_device)
 
     def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
         options, group = self.options, self.options.group
         return self.dataset, size, options.config.seed, options.collate, group.rank, group.size
+
+
+def _check_is_dataset(name: str, dataset: Any) -> None:
+    """Refuse what can be indexed or iterated, but does not give samples."""
+    kind = type(dataset).__name__
+    batches = isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
+    # With batches of one, a collate function of its own may well give the sample back.
+    if batches and (dataset.batch_size != 1 or dataset.collate_fn is default_collate):
+        raise ConfigError(
+            f"{name} is a {kind}, whose batches would be batched again. Give its dataset, and set "
+            "data.batch_size, data.collate and data.workers. To keep its sampler, build it with "
+            "batch_size=None."
+        )
+    if isinstance(dataset, dict) and 0 not in dataset:
+        raise ConfigError(
+            f"{name} is a {kind} with the keys {some(dataset)}, not a dataset. Pick one split, "
+            "as with `split: train`. For columns of tensors, use torch's StackDataset."
+        )
+    if isinstance(dataset, str):
+        raise ConfigError(f"{name} is the text {dataset!r:.60}, not a dataset. Load it first.")

@@ -23,11 +23,13 @@ _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
 class IndexedFeed(Feed):
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         source = EvalSource(*self.source_arguments(self.options.eval_batch_size))
+        source.scope = self.eval_scope()
         length = len(self.dataset)
         starts = range(0, length, source.size)
         with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
             for start, packed in zip(starts, batches, strict=True):
                 examples = sum(position < length for position in source.own_positions(start))
+                self.heed_eval(packed)
                 contents, real = packed.unpack()
                 yield EvalBatch(contents, real, examples, padded=start + source.size > length)
 
@@ -52,7 +54,7 @@ class TrainSource(Source):
         except Exception:
             raise failure(f"the dataset raised at index {index}") from None
 
-    def __getitem__(self, start: int) -> Packed:
+    def make(self, start: int) -> Packed:
         positions = self.own_positions(start)
         indices: list[int] = []
         seeds: list[list[int]] = []
@@ -68,7 +70,7 @@ class TrainSource(Source):
 class EvalSource(TrainSource):
     """Gives a batch, and which of its rows are real: the last sample fills the last batch."""
 
-    def __getitem__(self, start: int) -> Packed:
+    def make(self, start: int) -> Packed:
         positions, last = self.own_positions(start), self.length - 1
         indices = [min(position, last) for position in positions]
         seeds = sample_seeds(self.seed, Purpose.EVAL_SAMPLE, np.array(indices, dtype=np.uint64))

@@ -40,16 +40,21 @@ class Generator(NamedTuple):
 
     seed: Callable[[int], object]
     draw: Callable[[], object]
+    words: Callable[[int], bytes]  # draws that many of its 32-bit words
 
 
 def _draw_from_torch() -> object:
     return torch.empty((), dtype=torch.int64, device="cpu").random_().item()
 
 
+def _words_from_torch(count: int) -> bytes:
+    return torch.empty(count, dtype=torch.int32, device="cpu").random_().numpy().tobytes()
+
+
 GENERATORS = (
-    Generator(torch.default_generator.manual_seed, _draw_from_torch),
-    Generator(np.random.seed, np.random.random),
-    Generator(random.seed, random.random),
+    Generator(torch.default_generator.manual_seed, _draw_from_torch, _words_from_torch),
+    Generator(np.random.seed, np.random.random, lambda count: np.random.bytes(4 * count)),
+    Generator(random.seed, random.random, lambda count: random.randbytes(4 * count)),
 )
 
 
@@ -78,6 +83,19 @@ def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     for number, generator in enumerate(GENERATORS):
         generator.seed(generator_seed(key, number))
     return int(generator_seed(key, _DEVICE))
+
+
+def count_draws(seed: int, purpose: Purpose, *counters: int) -> list[int]:
+    """How far each generator has moved since `seed_host` with these arguments, up to a limit."""
+    marks = [generator.words(2) for generator in GENERATORS]
+    key, counts = derive(seed, int(purpose), *counters), []
+    for number, (generator, mark) in enumerate(zip(GENERATORS, marks, strict=True)):
+        for limit in (2**8, 2**18):
+            generator.seed(generator_seed(key, number))
+            if (found := generator.words(limit).find(mark)) >= 0:
+                break
+        counts.append(found // 4 if found >= 0 else limit)
+    return counts
 
 
 def sample_seeds(seed: int, purpose: Purpose, positions: np.ndarray) -> np.ndarray:

@@ -10,11 +10,19 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from tpuloop.data.seeding import Purpose, seed_host
+from tpuloop.data.audit import MakingAudit, Note, Scope
+from tpuloop.data.seeding import Purpose, count_draws, seed_host
 from tpuloop.errors import Error
 from tpuloop.trees import Packed, fields_of, rebuild
 
 Collate = Callable[[list[Any]], Any]
+
+
+RANDOM_EVAL = Note(
+    "warning",
+    "the eval's collate function draws random numbers. If it augments, as MixUp does, the scores "
+    "are not those of the real examples: set data.eval_collate to `default`, or to a plain one.",
+)
 
 
 class DataError(Error):
@@ -31,6 +39,10 @@ class Source:
     collate: Collate | None = None
     rank: int = 0
     ranks: int = 1
+    scope: Scope = dataclasses.field(default_factory=lambda: Scope({}))  # to watch for changes
+    in_worker: bool = False
+    notes: list[Note] = dataclasses.field(default_factory=list)  # on the batch that is being made
+    _audit: MakingAudit | None = None
     most_workers: ClassVar[int] = sys.maxsize
 
     @property
@@ -39,20 +51,48 @@ class Source:
 
     def __getitem__(self, start: int) -> Packed:
         """This rank's rows of the batch that begins at the position `start`."""
+        return self.audited(lambda: self.make(start))
+
+    def make(self, start: int) -> Packed:
         raise NotImplementedError
+
+    def audited(self, make: Callable[[], Packed]) -> Packed:
+        self._audit = self._audit or self.new_audit()
+        packed = make()
+        notes, self.notes = (*self.notes, *self._audit.after_batch()), []
+        return packed._replace(notes=notes) if notes else packed
+
+    def new_audit(self) -> MakingAudit:
+        return MakingAudit(self.scope, self.in_worker)
 
     def own_positions(self, start: int) -> range:
         return range(start + self.rank * self.rows, start + (self.rank + 1) * self.rows)
 
     def join(self, samples: list[Any], indices: Sequence[int], purpose: Purpose, at: int) -> Any:
         """Collate samples, with the generators seeded by the position `at`."""
+        unlike: list[Any] = []
         try:
             if self.collate is None:
-                return collate(samples)
-            seed_host(self.seed, purpose, at)
-            return self.collate(samples)
+                batch = collate(samples, unlike)
+            else:
+                seed_host(self.seed, purpose, at)
+                batch = self.collate(samples)
         except Exception:
-            raise failure(f"could not collate the samples {list(indices)}") from None
+            what = f"could not collate the samples {list(indices)}"
+            if odd := odd_one(samples, indices):
+                what += f": {odd}. Make them alike, or use a data.collate that takes them"
+            raise failure(what) from None
+
+        # The user's loss may be ready for such batches. If it is not, its error gets this text.
+        if unlike and (odd := odd_one(samples, indices)):
+            self.notes.append(Note("odd batch", f"{odd}, so they were not stacked"))
+        elif batch is None:
+            text = f"the collate function returned None for the samples {list(indices)}"
+            self.notes.append(Note("odd batch", text))
+        own_eval_collate = self.collate is not None and purpose is Purpose.EVAL_COLLATE
+        if own_eval_collate and any(count_draws(self.seed, purpose, at)):
+            self.notes.append(RANDOM_EVAL)
+        return batch
 
 
 def failure(what: str) -> DataError:
@@ -60,15 +100,49 @@ def failure(what: str) -> DataError:
     return DataError(f"{what}\n{traceback.format_exc().rstrip()}")
 
 
-def collate(samples: Sequence[Any]) -> Any:
-    """Like torch's default, but tuples stay tuples, and what cannot be stacked becomes a list."""
-    first = samples[0]
+def odd_one(samples: Sequence[Any], indices: Sequence[int], path: str = "") -> str | None:
+    """The first sample, or field of one, whose type or shape is not like the others'."""
+    kinds = [_kind(sample) for sample in samples]
+    usual = max(kinds, key=lambda kind: (kind != "None", kinds.count(kind)))
+    for index, kind in zip(indices, kinds, strict=True):
+        if kind != usual:
+            other = indices[kinds.index(usual)]
+            return f"sample {index}{path} is {kind}, but sample {other}{path} is {usual}"
+    if usual == "None" and not path:
+        return f"the samples {list(indices)} are all None"
+    rows = [fields_of(sample) or {} for sample in samples]
+    inner = (odd_one([row[name] for row in rows], indices, f"{path}[{name!r}]") for name in rows[0])
+    return next(filter(None, inner), None)
+
+
+def _kind(value: Any) -> str:
+    name, fields = type(value).__name__, fields_of(value)
+    if isinstance(value, Tensor | np.ndarray):
+        return f"of type {name} with the shape {list(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"of type {name} with {len(value)} items"
+    if fields is not None:
+        return f"of type {name} with the fields {sorted(fields, key=str)}"
+    if isinstance(value, int | float | np.number):
+        return "a number"
+    return "None" if value is None else f"of type {name}"
+
+
+def collate(samples: Sequence[Any], unlike: list[Any] | None = None) -> Any:
+    """Like torch's default, but tuples stay tuples, and what cannot be stacked becomes a list.
+
+    Such a list is also added to `unlike`, if its items differ in type, or one is None.
+    """
+    first, unlike = samples[0], [] if unlike is None else unlike
     if any(sample is None for sample in samples):
+        unlike.append(samples)
         return list(samples)
     if isinstance(first, Tensor | int | float) or _is_numpy_number(first):
         return default_collate(list(samples))
     fields = fields_of(first)
     if fields is None or (isinstance(first, list) and all(isinstance(x, str) for x in first)):
+        if any(type(sample) is not type(first) for sample in samples):
+            unlike.append(samples)
         return list(samples)
     rows = [fields_of(sample) for sample in samples]
     if any(row is None or row.keys() != fields.keys() for row in rows):
@@ -76,7 +150,8 @@ def collate(samples: Sequence[Any]) -> Any:
             "the samples of a batch differ in their fields or their lengths: "
             "make them alike, or set data.collate"
         )
-    return rebuild(first, {name: collate([row[name] for row in rows if row]) for name in fields})
+    columns = {name: collate([row[name] for row in rows if row], unlike) for name in fields}
+    return rebuild(first, columns)
 
 
 def _is_numpy_number(value: Any) -> bool:

@@ -4,25 +4,28 @@ One reader takes the samples in the stream's own order, so workers change nothin
 have the same stream, each reads all of it and keeps its own rows. If not, each keeps all it reads.
 """
 
-import copy
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
+import multiprocessing
 import pickle
-import sys
-import weakref
+import threading
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
-from tqdm import tqdm
 
+from tpuloop.data.audit import MakingAudit, Scope, private_state
 from tpuloop.data.feed import EvalBatch, Feed
-from tpuloop.data.seeding import Purpose, seed_host
-from tpuloop.data.source import DataError, Source, failure
+from tpuloop.data.reader import Position, Reader, why_read_again
+from tpuloop.data.seeding import Purpose
+from tpuloop.data.source import Source
+from tpuloop.data.watch import MAKING, Watch
 from tpuloop.data.workers import ToDevice
 from tpuloop.errors import ConfigError
 from tpuloop.state import Cursor, State
@@ -30,105 +33,7 @@ from tpuloop.trees import Packed, map_leaves, pack
 
 _ENTRY = "data.train"  # the name of the stream's position in a checkpoint
 _COMPARED = 8  # samples that ranks compare, to see whether they have one stream or one each
-_END = object()
-_first_states: dict[int, Any] = {}
-
-
-def why_read_again(dataset: Any) -> str | None:
-    """Why a resume has to read the stream again up to its place, if it has to."""
-    if not all(hasattr(dataset, name) for name in ("state_dict", "load_state_dict")):
-        return None if _node(dataset) else "it has no state_dict() and load_state_dict()"
-    inner: list[Any] = [getattr(dataset, "_ex_iterable", None)]
-    while inner:  # the stages of a Hugging Face stream
-        stage = inner.pop()
-        if "BufferShuffled" in type(stage).__name__:
-            return "its state_dict() leaves out the samples in its shuffle buffer"
-        inner += getattr(stage, "ex_iterables", [])
-        inner += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return None
-
-
-class Position(NamedTuple):
-    """A place in a stream. It travels with each batch, so what is saved is what was trained."""
-
-    epoch: int = 0
-    offset: int = 0  # samples read in this epoch
-    state: Any = None  # the stream's own
-
-
-class Reader:
-    """Goes through a stream, epoch after epoch, seeding each sample by its place."""
-
-    def __init__(self, dataset: Any, seed: int, purpose: Purpose, rank: int) -> None:
-        self._dataset, self._node = dataset, _node(dataset)
-        self._seeding = seed, purpose, rank
-        self._stateful = why_read_again(dataset) is None
-        self._first_state = _first_state(dataset) if self._stateful and not self._node else None
-        self._samples: Iterator[Any] = iter(())
-        self.epoch = self.offset = 0
-
-    def seek(self, position: Position, show_progress: bool = False) -> None:
-        if self._stateful and position.state is not None:
-            self._open(position.epoch, position.state)
-            self.offset = position.offset
-            return
-        self._open(position.epoch, self._first_state if position.epoch == 0 else None)
-        quiet = not (show_progress and position.offset)
-        skipped = range(position.offset)
-        for _ in tqdm(skipped, "Replaying the stream", disable=quiet, file=sys.stdout):
-            if self._next() is _END:
-                raise DataError(f"the stream now ends before sample {position.offset} of the epoch")
-
-    def take(self, count: int, epochs: float) -> list[Any]:
-        """`count` samples, or fewer if the last of `epochs` ends first."""
-        samples: list[Any] = []
-        rewound = False
-        while len(samples) < count and self.epoch < epochs:
-            if (sample := self._next()) is not _END:
-                samples.append(sample)
-            elif self.offset and self.epoch + 1 >= epochs:
-                break
-            elif self.offset:
-                self._open(self.epoch + 1, None)
-                rewound = False
-            elif self._first_state is not None and not rewound:  # it does not start again by itself
-                self._open(self.epoch, self._first_state)
-                rewound = True
-            elif self.epoch:
-                raise DataError("the stream gave nothing after its first epoch: it cannot restart")
-            else:
-                break
-        return samples
-
-    def position(self) -> Position:
-        owner = self._node or self._dataset
-        state = copy.deepcopy(owner.state_dict()) if self._stateful else None
-        return Position(self.epoch, self.offset, state)
-
-    def _open(self, epoch: int, state: Any) -> None:
-        self.epoch, self.offset = epoch, 0
-        seed_host(*self._seeding, epoch)
-        try:
-            if hasattr(self._dataset, "set_epoch"):
-                self._dataset.set_epoch(epoch)
-            if self._node:
-                self._node.reset(copy.deepcopy(state))
-            elif state is not None:
-                self._dataset.load_state_dict(copy.deepcopy(state))
-            self._samples = iter(self._node or self._dataset)
-        except Exception:
-            raise failure(f"the stream raised at the start of epoch {epoch}") from None
-
-    def _next(self) -> Any:
-        seed_host(*self._seeding, self.epoch, self.offset)
-        try:
-            sample = next(self._samples, _END)
-        except Exception:
-            raise failure(
-                f"the stream raised at sample {self.offset} of epoch {self.epoch}"
-            ) from None
-        self.offset += sample is not _END
-        return sample
+_PULSE_S = 0.1
 
 
 def is_stream(dataset: Any) -> bool:
@@ -140,7 +45,7 @@ class StreamFeed(Feed):
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:
         config = self.options.config
         per_rank = saved[_ENTRY] if _ENTRY in saved else not self._is_shared()
-        state.cursor.stream = Position()._asdict()
+        state.cursor.stream = Position().as_saved()
         state.track(_ENTRY, state.cursor, per_rank)
         if (config.train.epochs or 0) % 1:
             raise ConfigError("train.epochs must be a whole number, since data.train is a stream")
@@ -152,8 +57,9 @@ class StreamFeed(Feed):
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         group = self.options.group
         arguments = self.source_arguments(self.options.eval_batch_size)
-        source = StreamSource(*arguments, shared=self._is_shared())
-        reader, filler = source.reader(Purpose.EVAL_SAMPLE), list[Any]()
+        source = StreamSource(*arguments, scope=self.eval_scope(), shared=self._is_shared())
+        reader = source.reader(Purpose.EVAL_SAMPLE, self.options.watchdog.beat)
+        filler: list[Any] = []
         reader.seek(Position())
         try:
             for start in itertools.count(0, source.size):
@@ -165,9 +71,8 @@ class StreamFeed(Feed):
                 if padded and not filler:  # a rank may have no sample of its own to repeat
                     filler = next(last for last in group.all_gather(samples[-1:]) if last)
                 samples += filler * (source.rows - count)
-                positions = source.own_positions(start)
-                batch = source.join(samples, positions, Purpose.EVAL_COLLATE, positions.start)
-                packed = pack((batch, torch.arange(source.rows) < count))
+                packed = source.audited(functools.partial(source.eval_batch, samples, count, start))
+                self.heed_eval(packed)
                 (tensors,) = to_device(iter([packed.tensors]), source.rows, False)
                 contents, real = packed.outline.fill(tensors)
                 yield EvalBatch(contents, real, count, bool(padded))
@@ -184,6 +89,19 @@ class StreamFeed(Feed):
             epochs=self.options.config.train.epochs or math.inf,
         )
 
+    def can_seek(self) -> bool:
+        return why_read_again(self.dataset) is None
+
+    def scope(self) -> Scope:
+        return Scope(super().scope().roots, MAKING | {"set_epoch"})
+
+    def fetch(
+        self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
+    ) -> Generator[Packed]:
+        assert isinstance(source, StreamSource)
+        with _beating(self.options.watchdog.beat, source.pulse):
+            yield from super().fetch(source, starts, to_device, workers)
+
     def cursor_after(self, state: State, last: Packed) -> Cursor | None:
         """The shortest stream ends the epochs for all ranks."""
         config, position = self.options.config, last.position
@@ -192,14 +110,16 @@ class StreamFeed(Feed):
             raise ConfigError("data.train is empty, or does not fill one batch")
         if over:
             return None
-        return Cursor(state.samples + config.data.batch_size, epoch, position._asdict())
+        return Cursor(state.samples + config.data.batch_size, epoch, position.as_saved())
 
     def _is_shared(self) -> bool:
         """Whether all ranks have the same stream. Looking leaves it at its start."""
         group = self.options.group
         if group.size == 1:
             return True
-        reader = Reader(self.dataset, self.options.config.seed, Purpose.SAMPLE, rank=0)
+        beat = self.options.watchdog.beat  # with several ranks, it times every phase
+        beat()
+        reader = Reader(self.dataset, self.options.config.seed, Purpose.SAMPLE, 0, beat)
         reader.seek(Position())
         samples = reader.take(_COMPARED, epochs=1)
         reader.seek(Position())
@@ -214,43 +134,81 @@ class StreamSource(Source):
     shared: bool = True  # whether the stream is the same on all ranks
     start: Position = dataclasses.field(default_factory=Position)
     epochs: float = math.inf
+    pulse: Any = dataclasses.field(default_factory=lambda: multiprocessing.RawValue("Q"))
     _reader: Reader | None = None
+    _first_epoch: Watch | None = None  # the stream as this launch found it
     most_workers = 1
 
-    def __getitem__(self, start: int) -> Packed:
+    def make(self, start: int) -> Packed:
         if self._reader is None:  # only now, since this may be a worker
             worker._worker_info = None  # or the stream might take another order than without one
-            self._reader = self.reader(Purpose.SAMPLE)
+            self._reader = self.reader(Purpose.SAMPLE, self._beat)
             self._reader.seek(self.start, show_progress=self.rank == 0)
         samples = self._reader.take(self.wanted, self.epochs)
         if len(samples) < self.wanted:
             return pack(None)
+        if self._first_epoch and self._reader.epoch > self.start.epoch:
+            self._audit_first_epoch(self._first_epoch)
         positions = self.own_positions(start)
         batch = self.join(self.own_rows(samples), positions, Purpose.COLLATE, positions.start)
-        return pack(batch)._replace(position=self._reader.position())
+        position = self._reader.position()
+        self.notes += self._reader.take_notes()
+        return pack(batch)._replace(position=position)
+
+    def eval_batch(self, samples: list[Any], real: int, start: int) -> Packed:
+        positions = self.own_positions(start)
+        batch = self.join(samples, positions, Purpose.EVAL_COLLATE, positions.start)
+        return pack((batch, torch.arange(self.rows) < real))
+
+    def new_audit(self) -> MakingAudit:
+        if _ENTRY not in self.scope.roots:  # an eval
+            return super().new_audit()
+        stream = dataclasses.replace(self.scope, roots={_ENTRY: self.dataset})
+        saves = [self.dataset] if hasattr(self.dataset, "state_dict") else []
+        self._first_epoch = stream.watch(*saves)
+        if why_read_again(self.dataset) is None:
+            return MakingAudit(self.scope, self.in_worker, stream=self.dataset)
+        return MakingAudit(self.scope, self.in_worker, stream=self.dataset, read_again=True)
+
+    def _audit_first_epoch(self, watch: Watch) -> None:
+        """A resume starts its epoch on a new stream, which lacks what earlier epochs left."""
+        self._first_epoch = None
+        in_use = {slot.key for slot in Watch({_ENTRY: self.dataset}).slots}
+        for slot, _, _ in watch.changes():
+            lasts = slot.key in in_use and slot.key not in watch.saved
+            if lasts and (watch.carries_over(slot) or slot.name in watch.usage.shuffled):
+                self.notes.append(private_state(slot))
+
+    def _beat(self) -> None:
+        self.pulse.value += 1
 
     @property
     def wanted(self) -> int:
         """The samples that this rank reads for one batch."""
         return self.size if self.shared else self.rows
 
-    def reader(self, purpose: Purpose) -> Reader:
-        return Reader(self.dataset, self.seed, purpose, 0 if self.shared else self.rank)
+    def reader(self, purpose: Purpose, beat: Callable[[], None]) -> Reader:
+        return Reader(self.dataset, self.seed, purpose, 0 if self.shared else self.rank, beat)
 
     def own_rows(self, samples: list[Any]) -> list[Any]:
         first = self.rank * self.rows if self.shared else 0
         return samples[first : first + self.rows]
 
 
-def _first_state(dataset: Any) -> Any:
-    """A stream's state when it was first seen. Asking again would give where it was last read."""
-    if id(dataset) not in _first_states:
-        _first_states[id(dataset)] = copy.deepcopy(dataset.state_dict())
-        weakref.finalize(dataset, _first_states.pop, id(dataset))
-    return _first_states[id(dataset)]
+@contextlib.contextmanager
+def _beating(beat: Callable[[], None], pulse: Any) -> Iterator[None]:
+    """Tell the watchdog whenever the count of samples read moves, also in a worker."""
+    done = threading.Event()
 
+    def listen() -> None:
+        last = 0
+        while not done.wait(_PULSE_S):
+            if pulse.value != last:
+                last = pulse.value
+                beat()
 
-def _node(dataset: Any) -> Any:
-    """The torchdata node that `dataset` is, or that it loads."""
-    node = getattr(dataset, "root", dataset)
-    return node if hasattr(node, "reset") and hasattr(node, "get_state") else None
+    threading.Thread(target=listen, name="tpuloop-stream", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()

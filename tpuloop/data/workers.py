@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import fcntl
 import functools
 import multiprocessing.connection
 import os
@@ -19,6 +20,8 @@ from torch.utils.data import DataLoader
 from tpuloop.data.source import DataError, Source
 from tpuloop.process import die_with_parent
 from tpuloop.trees import Outline, Packed
+
+_STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 # Moves batches to the device. It takes their tensors, their rows, and whether it may run ahead.
 ToDevice = Callable[[Iterator[list[Tensor]], int, bool], Generator[list[Tensor]]]
@@ -40,7 +43,7 @@ def _send(
     batches: Iterator[Packed | DataError], to_device: ToDevice, rows: int, ahead: bool
 ) -> Iterator[Packed]:
     """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
-    waiting: collections.deque[tuple[Outline, Any]] = collections.deque()
+    waiting: collections.deque[tuple[Outline, Any, Any]] = collections.deque()
     errors: list[BaseException] = []
 
     def tensors() -> Iterator[list[Tensor]]:
@@ -48,7 +51,7 @@ def _send(
             for batch in batches:
                 if isinstance(batch, DataError):
                     raise batch
-                waiting.append((batch.outline, batch.position))
+                waiting.append((batch.outline, batch.position, batch.notes))
                 yield batch.tensors
         except Exception as error:
             errors.append(error)
@@ -68,6 +71,40 @@ def _make(source: Source, start: int) -> Packed | DataError:
         return error
 
 
+def _start_worker(parent: int, _number: int) -> None:
+    """A worker keeps going through a signal, for the save. It may start processes of its own."""
+    die_with_parent(parent)
+    multiprocessing.current_process().daemon = False  # or it could have no children
+    pipe = _take_children_along() if sys.platform == "linux" else []
+    for number in _STOPS:  # not SIG_IGN or a mask, which children would inherit
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+
+    def in_child() -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a pool ends its processes with it
+        while pipe:
+            os.close(pipe.pop())
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def _take_children_along() -> list[int]:
+    """Have Linux kill all that this process starts, once it dies in any way.
+
+    It leads a new process group, and holds both ends of a pipe. Its death closes one end first,
+    and the other end is set to report that to the group with SIGKILL.
+    """
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # so that it can still print to a terminal
+    pipe = list(os.pipe())
+    for end in pipe:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return pipe
+
+
 @contextlib.contextmanager
 def _workers(source: Source, starts: range, count: int, pin: bool) -> Iterator[Any]:
     loader: DataLoader[Any] = DataLoader(
@@ -76,12 +113,11 @@ def _workers(source: Source, starts: range, count: int, pin: bool) -> Iterator[A
         num_workers=count,
         collate_fn=functools.partial(_make, source),
         pin_memory=pin,
-        worker_init_fn=functools.partial(die_with_parent, os.getpid()),
+        worker_init_fn=functools.partial(_start_worker, os.getpid()),
         generator=torch.Generator(),  # or DataLoader would draw from the global one
         multiprocessing_context="fork" if sys.platform == "linux" else None,
     )
-    # Workers inherit this mask, so a signal to the whole group leaves them working for the save.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # until workers can shrug them off
     try:
         iterator: Any = iter(loader)
     finally:
@@ -99,5 +135,5 @@ def _workers(source: Source, starts: range, count: int, pin: bool) -> Iterator[A
     finally:
         iterator._shutdown_workers()
         for worker in iterator._workers:
-            worker.kill()  # it blocks SIGTERM, so DataLoader cannot end a stuck one
+            worker.kill()  # it ignores SIGTERM, so DataLoader cannot end a stuck one
             worker.join()
