@@ -158,8 +158,9 @@ class Watch:
             if not is_users(getattr(value, "__module__", value.__name__)):
                 return
             classes = ()
-        foreign = [c for c in classes if not is_users(c.__module__) and c.__name__ not in _PASSIVE]
-        if foreign and foreign[0].__module__.partition(".")[0] in sys.stdlib_module_names:
+        foreign = [kind for kind in classes if _may_read_anything(kind)]
+        package = type(value).__module__.partition(".")[0]
+        if foreign and package in sys.stdlib_module_names:
             return  # files, locks, loggers, pools
         own = vars(value) if inspect.getattr_static(value, "__dict__", None) else {}
         for name, item in list(own.items()):
@@ -192,6 +193,12 @@ class Watch:
 def saved_by(obj: Any) -> set[tuple[int, str]]:
     """The keys of the slots that an object's `state_dict` and `load_state_dict` reach."""
     return {slot.key for slot in Watch({"": obj}, _SAVING).slots}
+
+
+def _may_read_anything(kind: type) -> bool:
+    """A library's code is not searched for names, so all of its attributes count."""
+    passive = kind.__name__ in _PASSIVE or kind.__module__ == "collections.abc"
+    return not passive and not is_users(kind.__module__)
 
 
 def _token(value: Any) -> Any:
