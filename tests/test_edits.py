@@ -207,6 +207,18 @@ def strength(engine):
     return engine.beta
 
 
+def test_a_layer_that_was_left_out_of_the_optimizer_stays_out():
+    class Both(Edited):
+        def after_step(self):
+            if self.state.step == 2:
+                add_blocks(self.state)
+            super().after_step()
+
+    values = config(engine=None, params={"edit": "untrained head"})
+    straight = Both(values, "run_dir=straight").fit()
+    assert_same(in_launches(Both, values).model.state_dict(), straight.model.state_dict())
+
+
 class Annealed(jobs.Job):
     def setup(self):
         self.kl, self.weights, self.draws = 0.0, {"kl": 0.0}, np.random.default_rng(0)

@@ -19,18 +19,18 @@ class OptimizerMatch:
         self._changed = list(compatibility.changed_arguments(checkpoint, state, name))
         old_names, names = self._about["names"], entries.parameter_names(self._optimizer, state)
         known: dict[Any, Tensor] = entries.named_parameters(state)
-        by_name = None not in old_names and None not in names
+        built = self._about.get("built groups")  # if hooks have changed the groups
+        by_name = None not in names and (None not in old_names or built is not None)
         if not by_name:  # some are in no module, so only their order tells them apart
             old_names, names = range(len(old_names)), list(range(len(names)))
             known = dict(enumerate(parameters_of(self._optimizer)))
         saved = entries.in_groups(old_names, outline["param_groups"])
         fresh = entries.in_groups(names, self._optimizer.param_groups)
 
-        # If hooks have changed the groups, it is enough that they are built as they were.
-        built = self._about.get("built groups") if by_name else None
-        built = saved[: len(self._about["built"])] if built is None else built
+        if built is None or not by_name:
+            built = saved[: len(self._about["built"])]
         moved = _members(built) ^ _members(fresh)
-        moved |= {(label, 0) for label in old_names if label not in known}
+        moved |= {(label, 0) for label in old_names if label is not None and label not in known}
         if moved or len(built) != len(fresh):
             labels = some(sorted({str(label) for label, _ in moved}))
             raise compatibility.refusal(checkpoint, f"{name} has other parameter groups ({labels})")
@@ -38,9 +38,11 @@ class OptimizerMatch:
         self.groups = [[known[label] for label in group] for group in fresh]
         self._regroups = built != saved
         if self._regroups:
-            self.groups = [[known[label] for label in group] for group in saved]
+            # A parameter with no name has left the model, and so it trains nothing.
+            self.groups = [[known[label] for label in group if label in known] for group in saved]
         indices = [index for group in outline["param_groups"] for index in group["params"]]
-        self._index = {id(known[label]): i for label, i in zip(old_names, indices, strict=True)}
+        pairs = zip(old_names, indices, strict=True)
+        self._index = {id(known[label]): index for label, index in pairs if label in known}
 
     def state_of(self, parameter: Tensor, saved: Any) -> Any:
         return saved["state"].get(self._index[id(parameter)], {})
