@@ -70,7 +70,7 @@ class Engine:
         with contextlib.closing(feed.steps(state, backend.to_device)) as steps:  # MpDeviceLoader
             going = state.step == 0 or self.__between_steps()  # a resume may owe an eval
             while going and (step := next(steps, None)):
-                with reporter.step(step.micro_batches), stepper.step():
+                with reporter.step(step.micro_batches), stepper.step(), feed.explaining():
                     update.run(step.micro_batches)  # self.update, or its replayed graph
                     step_scheduler(state.scheduler, state.step + 1)
                     state.advance(step.cursor)  # the step count and the data position, at once
@@ -131,6 +131,8 @@ class Engine:
             self.state.progress.unlogged = {}
 
     def __save(self) -> None:
+        assert self.__feed is not None
+        self.__feed.audit(self.state)
         self.__read_step()  # refuses a step whose loss is not finite, logged or not
         self.__update.confirm()
         self.__reporter.count_compiles("training")
@@ -360,7 +362,6 @@ class Engine:
             control, console = self.__control, self.__console
             checkpointer.check_folder()
             feed = self.__build(config)
-            feed.audit(state)
             self.__edits = Edits(state, self, backend, console.warn)
             checkpointer.check_can_save(state)
             checkpointer.restore(state)
@@ -447,7 +448,8 @@ class Engine:
     def __new_evaluator(self, feed: Feed, score: Callable[[Any], Any]) -> Evaluator:
         def score_batch(batch: EvalBatch) -> Any:
             self.__eval_batch = batch  # the default metrics() must know which rows are padding
-            return score(batch.contents)
+            with feed.explaining():
+                return score(batch.contents)
 
         return Evaluator(feed, score_batch, self.__backend, self.__stepper.autocast)
 

@@ -262,4 +262,6 @@ class Watchdog:
         speaker = threading.Thread(target=last_words, daemon=True)
         speaker.start()
         speaker.join(_GRACE_S)
+        if first and self._board is not None and not relayed:
+            time.sleep(2 * _POLL_S)  # this process may host the board, which the others must read
         os._exit(status)  # a normal exit can wait for ever on a stuck collective

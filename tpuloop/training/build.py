@@ -142,7 +142,7 @@ class Builder:
 
 def open_feed(key: str, dataset: Any, options: FeedOptions) -> Feed:
     kind = StreamFeed if _length(key, dataset) is None else IndexedFeed
-    return kind(dataset, options)
+    return kind(dataset, options, key)
 
 
 def set_length(config: Config, state: State, position: Header) -> None:

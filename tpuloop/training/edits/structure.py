@@ -40,7 +40,9 @@ class Structure:
         now = _describe(state)
         changed = [key for key in {**self._built, **now} if self._built.get(key) != now.get(key)]
         trained = {id(p) for each in state.optimizers.values() for p in parameters_of(each)}
-        if new := [key for key, p in _parameters(state) if key in changed and id(p) in trained]:
+        if new := [
+            key for key, p in _named_parameters(state) if key in changed and id(p) in trained
+        ]:
             raise Error(
                 f"the run now trains {some(new)}, which the build hooks did not make in this "
                 f"shape, so no resume could load it. {_ADVICE}"
@@ -66,26 +68,28 @@ class Structure:
         return list(map(id, [*state.entries().values(), *state.submodules, *state.parameters]))
 
 
-def _modules(state: State) -> dict[str, nn.Module]:
+def _saved_modules(state: State) -> dict[str, nn.Module]:
     return {name: obj for name, obj in state.entries().items() if isinstance(obj, nn.Module)}
 
 
-def _parameters(state: State) -> list[tuple[str, nn.Parameter]]:
-    return [pair for name, obj in _modules(state).items() for pair in obj.named_parameters(name)]
+def _named_parameters(state: State) -> list[tuple[str, nn.Parameter]]:
+    return [
+        pair for name, obj in _saved_modules(state).items() for pair in obj.named_parameters(name)
+    ]
 
 
 def _describe(state: State) -> dict[str, Any]:
     """Each submodule's type, and each saved tensor's name. A parameter also has its shape."""
     found: dict[str, Any] = {}
-    for owner, module in _modules(state).items():
+    for owner, module in _saved_modules(state).items():
         found |= {path: type(inner) for path, inner in module.named_modules(prefix=owner)}
         found |= {f"{owner}.{key}": "saved" for key in state_of(module)}
-    return found | {name: (p.shape, p.dtype) for name, p in _parameters(state)}
+    return found | {name: (p.shape, p.dtype) for name, p in _named_parameters(state)}
 
 
 def _orphans(state: State) -> set[str]:
     """The optimizers that have a parameter which is in no module."""
-    known = {id(parameter) for _, parameter in _parameters(state)}
+    known = {id(parameter) for _, parameter in _named_parameters(state)}
     return {
         name
         for name, optimizer in state.optimizers.items()
@@ -96,12 +100,12 @@ def _orphans(state: State) -> set[str]:
 def _hook_counts(state: State) -> dict[str, int]:
     """torch's own hooks, and a `forward` or a `step` that was wrapped."""
     objects: dict[str, Any] = dict(state.optimizers)
-    for owner, module in _modules(state).items():
+    for owner, module in _saved_modules(state).items():
         objects |= dict(module.named_modules(prefix=owner))
     counts = {}
     for path, obj in objects.items():
         counts[path] = sum(len(getattr(obj, table, ())) for table in _HOOK_TABLES)
         counts[path] += id(vars(obj).get("forward") or vars(obj).get("step"))
-    for path, parameter in _parameters(state):
+    for path, parameter in _named_parameters(state):
         counts[path] = len(parameter._backward_hooks or ())
     return counts

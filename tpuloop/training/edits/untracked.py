@@ -56,7 +56,7 @@ class Untracked:
         state = self._state
         if value is None or any(value is obj for obj in state.entries().values()):
             return None
-        if isinstance(value, Tensor) and any(value is tensor for tensor in state.tensors()):
+        if isinstance(value, Tensor) and any(_is_view(value, each) for each in state.tensors()):
             return None
         if isinstance(value, _GENERATORS):
             is_torchs = isinstance(value, torch.Generator)
@@ -70,13 +70,23 @@ class Untracked:
         if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
             return repr(value.last_epoch)
         is_settings = isinstance(value, dict) and all(map(_is_number, value.values()))
-        if _is_number(value) or is_settings:
+        if _is_number(value) or isinstance(value, Tensor) or is_settings:
             return repr(map_leaves(value, Tensor, lambda tensor: (id(tensor), tensor._version)))
         return None
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float | np.number | Tensor)
+    if isinstance(value, Tensor):
+        return value.dim() == 0
+    return isinstance(value, int | float | np.number)
+
+
+def _is_view(tensor: Tensor, of: Tensor) -> bool:
+    """Only on the host and on CUDA do plain tensors show where their memory is."""
+    is_plain = all(type(each) in (Tensor, nn.Parameter) for each in (tensor, of))
+    if is_plain and tensor.device == of.device and tensor.device.type in ("cpu", "cuda"):
+        return tensor.untyped_storage().data_ptr() == of.untyped_storage().data_ptr()
+    return tensor is of
 
 
 def _names_read(engine: Any) -> set[str]:
