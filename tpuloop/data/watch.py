@@ -28,7 +28,7 @@ _SAVING = frozenset({"state_dict", "load_state_dict", "get_state"})
 _MOST_VALUES, _MOST_ITEMS = 1000, 32  # so that a look is cheap, however large the data is
 _PLAIN = int, float, str, bytes, range, np.number, type(None)
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-_SEEDED = torch.default_generator, np.random.mtrand._rand, random._inst  # type: ignore[attr-defined]
+_SEEDED = torch.default_generator, np.random.mtrand._rand, random._inst
 _PASSIVE = {"object", "Generic", "ABC", "Dataset", "IterableDataset", "Module", "Engine", "State"}
 _PASSIVE |= {"Namespace", "SimpleNamespace"}  # none of these reads its subclass's attributes
 _INNER = {"_modules", "_parameters", "_buffers", "_ex_iterable", "_format_kwargs"}  # of libraries
@@ -61,6 +61,7 @@ class Watch:
         opaque: Collection[int] = (),
     ) -> None:
         self.usage, self.saved = Usage(named=set(entries)), saved
+        self.slots: list[Slot] = []
         self._opaque, self._saving = opaque, entries is _SAVING
         known = 0
         while known < len(self.usage.named):  # code names attributes, which lead to more code
