@@ -1,7 +1,10 @@
 """All that hooks do to State's objects survives a resume, or the run says that it will not."""
 
+import collections
 import functools
 import os
+import time
+import types
 
 import jobs
 import numpy as np
@@ -223,20 +226,39 @@ class Annealed(jobs.Job):
     def setup(self):
         self.kl, self.weights, self.draws = 0.0, {"kl": 0.0}, np.random.default_rng(0)
         self.teacher, self.calls, self.seen, self.beta = nn.Linear(2, 2), 0, [], 0
+        self.queue, self.criterion = collections.deque(maxlen=3), nn.Dropout(0.1)
+        self.hidden, self.phase, self.then = torch.zeros(2), "warm-up", time.monotonic()
+        self.views = self.state.model.state_dict()
+        self.average = {"bias": self.state.model.head.bias.detach().clone()}
 
     def loss(self, batch):
         self.calls += 1
         self.seen.append(1)
+        self.derived = self.state.step / 10
+        assert self.phase and self.views
+        self.log(derived=self.derived, queue=len(self.queue), smoothing=self.criterion.p)
         used = self.kl + self.weights["kl"] + strength(self) + self.teacher.bias.sum().item()
         return super().loss(batch) * (1 + used)
 
     @torch.no_grad()
     def after_step(self):
         what = self.config.params["what"]
+        assert self.then <= time.monotonic()
+        self.then = time.monotonic()
         if what == "kl":
             self.kl = self.state.step / 10
         elif what == "beta":
             self.beta = self.state.step
+        elif what == "hidden":
+            self.hidden = (self.hidden + 1).detach()
+        elif what == "phase":
+            self.phase = "main"
+        elif what == "average":
+            self.average["bias"].lerp_(self.state.model.head.bias, 0.1)
+        elif what == "queue":
+            self.queue.append(torch.ones(2))
+        elif what == "criterion":
+            self.criterion.p += 0.01
         elif what == "weights":
             self.weights["kl"] += 0.1
         elif what == "draws":
@@ -246,7 +268,21 @@ class Annealed(jobs.Job):
         super().after_step()
 
 
-@pytest.mark.parametrize("what", ["kl", "beta", "weights", "draws", "teacher"])
+@pytest.mark.parametrize(
+    "what",
+    [
+        "kl",
+        "beta",
+        "hidden",
+        "phase",
+        "average",
+        "queue",
+        "criterion",
+        "weights",
+        "draws",
+        "teacher",
+    ],
+)
 def test_untracked_state_on_the_engine_is_named_after_the_first_step(what, capsys):
     values = config(engine=None, params={"what": what})
     next(Annealed(values, "run_dir=first").steps())
@@ -261,6 +297,22 @@ def test_counters_and_logs_on_the_engine_are_no_cause_for_doubt(capsys):
     in_launches(Annealed, config(engine=None, params={"what": None}), stops=[5])
     out, err = capsys.readouterr()
     assert "will be bit-identical" in out and "not tracked" not in err
+
+
+@pytest.mark.parametrize("where", ["config.params", "model.config"])
+def test_a_setting_that_a_hook_changes_out_of_reach_is_named(where, capsys):
+    class Changes(jobs.Job):
+        def setup(self):
+            self.state.model.config = types.SimpleNamespace(heat=0)
+
+        def after_step(self):
+            held = self.config.params if where == "config.params" else vars(self.state.model.config)
+            held["heat"] += 1
+            super().after_step()
+
+    in_launches(Changes, config(engine=None, params={"heat": 0}), stops=[5])
+    out = capsys.readouterr().out
+    assert "Results may differ" in out and where in out and "Changed:" not in out
 
 
 class Cached(jobs.Net):

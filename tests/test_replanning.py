@@ -11,7 +11,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Child, assert_same, assert_same_run, config, fit, python, rows, saved_steps
+from harness import (
+    Child,
+    assert_same,
+    assert_same_run,
+    config,
+    fit,
+    job,
+    on_ranks,
+    python,
+    rows,
+    saved_steps,
+)
 from test_edits import in_launches
 from test_plain_loop import logged_rates
 from torch import nn, optim
@@ -302,3 +313,39 @@ def test_a_steps_that_is_left_half_way_does_not_swallow_a_signal():
     )
     result = python("-c", script)
     assert result.code == 143 and "Traceback" not in result.err
+
+
+def test_optimizer_state_comes_back_in_its_memory_order():
+    class Rotating(optim.SGD):
+        """Keeps a column-major matrix, as Shampoo and SOAP get theirs from eigh and qr."""
+
+        def step(self, closure=None):
+            first = self.param_groups[0]["params"][0]
+            self.state[first].setdefault("basis", torch.randn(3, 4, 5).permute(2, 0, 1))
+            super().step()
+
+    state = in_launches(tpuloop.Engine, config(optimizer={"_target_": Rotating}), stops=[5])
+    (basis,) = (each["basis"] for each in state.optimizer.state.values() if "basis" in each)
+    assert basis.stride() == (1, 20, 5)
+    assert_same(basis, tpuloop.load("run", 5)["optimizer"]["state"][0]["basis"])
+
+
+def test_a_tracker_that_cannot_connect_does_not_keep_the_run_from_starting(capsys):
+    def connect():
+        raise ConnectionError("no route")
+
+    assert fit(log__to=[{"_target_": connect}]).step == 12
+    assert "no route" in capsys.readouterr().err
+
+
+class BrokenOnOneRank(jobs.Job):
+    def build_dataset(self, split):
+        if split == "train":
+            return super().build_dataset(split)
+        return Stream(jobs.Points(30, noise=0.0, bad=20 if self.rank else None), first=self.rank)
+
+
+def test_an_eval_stream_that_raises_on_one_rank_saves_first():
+    result = on_ranks(2, "train", job(engine="test_replanning.BrokenOnOneRank", train__steps=2))
+    assert result.code == 1 and "this sample is unreadable" in result.err
+    assert saved_steps() == [2]

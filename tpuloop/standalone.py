@@ -127,6 +127,7 @@ class Checkpoints:
         entries = checkpoint.manifest.entries
         if missing := self._objects.keys() - entries.keys():
             raise CheckpointError(f"{checkpoint.url} has no {some(sorted(missing))}")
-        states = {key: checkpoint.value(entries[key].trees[0]) for key in self._objects}
+        trees = {key: entries[key].trees[0] for key in self._objects}
+        states = {key: checkpoint.value(tree, as_it_lay=True) for key, tree in trees.items()}
         checkpoint.verify()
         return states

@@ -83,6 +83,7 @@ class StoredTensor(pydantic.BaseModel):
     dtype: str
     shape: Shape
     host: bool  # stays on the host when the run is on an accelerator, as Adam's step does
+    order: Shape = []  # its dimensions as they lay in memory, if not in their own order
     sharded: bool = False
     sharding: str = ""  # in the words of the layout that wrote it
     slices: list[Slice]

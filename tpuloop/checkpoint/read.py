@@ -59,11 +59,12 @@ class Checkpoint:
             tensors = pool.map(self._read_boxes, wanted.keys(), wanted.values())
             return dict(zip(wanted, tensors, strict=True))
 
-    def value(self, tree: Any) -> Any:
-        """An entry's tree, with whole tensors on the CPU."""
+    def value(self, tree: Any, as_it_lay: bool = False) -> Any:
+        """An entry's tree, with whole tensors on the CPU. They are contiguous, unless asked."""
         keys = self.keys(tree)
         read = self.read({key: [Box.whole(self.manifest.tensors[key].shape)] for key in keys})
-        return self.decode(tree, lambda key: read[key][0], lambda key: read[key][0])
+        tensors = {key: self.as_it_lay(key, t) if as_it_lay else t for key, (t,) in read.items()}
+        return self.decode(tree, tensors.__getitem__, tensors.__getitem__)
 
     @staticmethod
     def outline(tree: Any) -> Any:
@@ -90,6 +91,13 @@ class Checkpoint:
         buffer = bytearray(record.head)
         self._read_piece(Piece(name, 0, record.head, record.checksum), memoryview(buffer))
         return bytes(buffer)
+
+    def as_it_lay(self, key: str, tensor: Tensor) -> Tensor:
+        """A whole tensor in the memory order that it had: a product's last bits depend on that."""
+        order = self.manifest.tensors[key].order
+        if not order or sorted(order) != list(range(tensor.dim())):
+            return tensor
+        return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
 
     def about(self, name: str) -> dict[str, Any]:
         """What an entry's object was when it was saved: its type, its arguments and the like."""

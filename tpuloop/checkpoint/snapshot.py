@@ -97,6 +97,9 @@ def outline(items: Mapping[str, Item], rank: int) -> tuple[Snapshot, _Live]:
             snapshot.tensors[key] = StoredTensor(
                 dtype=dtype, shape=list(tensor.shape), host=item.on_host(tensor), slices=[]
             )
+            if not tensor.is_contiguous():
+                dims = range(tensor.dim())
+                snapshot.tensors[key].order = sorted(dims, key=tensor.stride, reverse=True)
             if isinstance(tensor, nn.Parameter):
                 snapshot.parameters.add(key)
         return keys[identity]

@@ -60,10 +60,12 @@ class StreamFeed(Feed):
         source = StreamSource(*arguments, scope=self.eval_scope(), shared=self._is_shared())
         reader = source.reader(Purpose.EVAL_SAMPLE, self.options.watchdog.beat)
         filler: list[Any] = []
-        reader.seek(Position())
+        # A stream that raises on one rank must not leave the others waiting below.
+        group.all_or_none(lambda: reader.seek(Position()))
         try:
             for start in itertools.count(0, source.size):
-                samples = source.own_rows(reader.take(source.wanted, epochs=1))
+                taken = group.all_or_none(lambda: reader.take(source.wanted, epochs=1))
+                samples = source.own_rows(taken)
                 count = len(samples)
                 any_left, padded = group.all_max([count > 0, count < source.rows])
                 if not any_left:
@@ -120,9 +122,14 @@ class StreamFeed(Feed):
         beat = self.options.watchdog.beat  # with several ranks, it times every phase
         beat()
         reader = Reader(self.dataset, self.options.config.seed, Purpose.SAMPLE, 0, beat)
-        reader.seek(Position())
-        samples = reader.take(_COMPARED, epochs=1)
-        reader.seek(Position())
+
+        def look() -> list[Any]:
+            reader.seek(Position())
+            samples = reader.take(_COMPARED, epochs=1)
+            reader.seek(Position())
+            return samples
+
+        samples = group.all_or_none(look)
         mine = pickle.dumps(map_leaves(samples, Tensor, lambda tensor: tensor.tolist()))
         return len(set(group.all_gather(mine))) == 1
 

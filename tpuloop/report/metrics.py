@@ -24,6 +24,7 @@ from tpuloop.process import warn
 from tpuloop.state import State
 
 MAX_BYTES = 2**34
+_MISTAKES = type(None), TypeError, ValueError, NameError, AttributeError, ImportError, SyntaxError
 Encode = Callable[[int, Mapping[str, float]], bytes]
 
 
@@ -33,10 +34,18 @@ def build_trackers(config: Log) -> list[Any]:
         raise ConfigError("log.to: tensorboard is not installed: pip install tensorboard")
     trackers = []
     for number, node in enumerate(config.to):
-        if node != "tensorboard":
-            trackers.append(targets.build(node, f"log.to.{number}"))
-            if not callable(getattr(trackers[-1], "log", None)):
-                raise ConfigError(f"log.to.{number} has no log(step, values) method")
+        if node == "tensorboard":
+            continue
+        try:
+            tracker = targets.build(node, f"log.to.{number}")
+        except ConfigError as error:
+            if isinstance(error.__cause__, _MISTAKES):
+                raise
+            warn(f"{error}. This launch goes on without that tracker.")  # its server may be down
+            continue
+        if not callable(getattr(tracker, "log", None)):
+            raise ConfigError(f"log.to.{number} has no log(step, values) method")
+        trackers.append(tracker)
     return trackers
 
 

@@ -46,6 +46,7 @@ class Checkpointer:
         self._writer = Writer(self.lease, writers, retention)
         self._restored: tuple[Checkpoint, Verdict] | None = None
         self._saved: tuple[int, Progress] | None = None  # what the newest checkpoint holds
+        self._settings = settings(config)
         self._first_step: int | None = None
 
     def check_folder(self) -> None:
@@ -62,7 +63,7 @@ class Checkpointer:
         self._watchdog.phase(Phase.COPYING)
         self._backend.sync()
         edits.collect()
-        header = entries.header(self._config, state, self._backend.description)
+        header = entries.header(self._settings, state, self._backend.description)
         items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
         copy = snapshot.take(items, self._backend.layout, self._group.rank)
         files = {METRICS: bytes(state.history), **state.extras}
@@ -162,6 +163,7 @@ class Checkpointer:
 
     def claim(self, state: State) -> list[str]:
         """Take the run folder over from earlier launches. Returns what to say about the resume."""
+        self._settings = settings(self._config)  # as they are now: a hook may change params
         self.lease.acquire(self._group)
         self._check_all_see(self.lease.is_visible)
 
@@ -173,7 +175,7 @@ class Checkpointer:
         own = self._own_candidates()
         if self._group.rank == 0:
             self.lease.set_aside(own.damaged if own else {})
-            self._folder.storage.replace(CONFIG, yaml_file.dump(settings(self._config)).encode())
+            self._folder.storage.replace(CONFIG, yaml_file.dump(self._settings).encode())
         self._first_step = state.step + 1
         if self._restored is None:
             return []

@@ -14,14 +14,13 @@ from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Header, checksum
 from tpuloop.checkpoint.slices import raw
 from tpuloop.checkpoint.snapshot import Item, state_of
-from tpuloop.config.schema import Config, settings
 from tpuloop.schedule import WarmupDecay
 from tpuloop.state import Cursor, State, parameters_of
 
 _SMALL = 2**16  # a buffer with more values is not a setting
 
 
-def header(config: Config, state: State, layout: str) -> Header:
+def header(config: dict[str, Any], state: State, layout: str) -> Header:
     return Header(
         step=state.step,
         samples=state.samples,
@@ -31,7 +30,7 @@ def header(config: Config, state: State, layout: str) -> Header:
         layout=layout,
         environment=environment(),
         seconds=state.seconds,
-        config=settings(config),
+        config=config,
         progress=state.progress.model_copy(deep=True),
         inexact=state.inexact,
     )

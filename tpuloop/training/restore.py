@@ -155,6 +155,8 @@ class Restore:
         for key, place in self._places[name].items():
             held = parts.pop(key)  # so that the host's copy goes as soon as the device has one
             shape = self._tensors[key].shape
+            if place.like is None:
+                held = [self._checkpoint.as_it_lay(key, held[0])]
             if place.on_device:
                 held = [self._layout.assemble(held, shape, place.like)]
             tensors[key] = held[0]

@@ -26,7 +26,7 @@ class _Mark(NamedTuple):
     """A value as it was built."""
 
     value: Any
-    version: int | None = None  # a tensor's version, or a container's length
+    version: Any = None  # what changes when it is changed in place
 
 
 class ModuleAttributes:
@@ -122,6 +122,8 @@ def _attributes(obj: Any) -> dict[str, Any]:
     if isinstance(obj, WarmupDecay):
         return {name: getattr(obj, name) for name in _SCHEDULES_OWN}
     found = {name: value for name, value in vars(obj).items() if name not in _TORCHS_OWN}
+    for name in obj._parameters:  # spectral_norm, weight_norm and prune compute `weight` from these
+        found.pop(name.removesuffix("_orig").removesuffix("_v"), None)
     found |= {name: obj._buffers.get(name) for name in obj._non_persistent_buffers_set}
     for name, parameter in obj.named_parameters(recurse=False, remove_duplicate=False):
         found[name + _GRAD] = parameter.requires_grad
@@ -142,7 +144,11 @@ def _mark(value: Any) -> _Mark:
         return _Mark(copy.deepcopy(value))
     if isinstance(value, Tensor):
         return _Mark(value, None if value.is_inference() else value._version)
-    return _Mark(value, len(value) if isinstance(value, list | dict | set) else None)
+    if isinstance(value, list | dict | set):
+        return _Mark(value, len(value))
+    fields = {} if callable(value) else getattr(value, "__dict__", {})  # a config object, say
+    numbers = [item for item in fields.items() if isinstance(item[1], int | float)]
+    return _Mark(value, repr([item for item in numbers if not str(item[0]).startswith("_")]))
 
 
 def _is_unchanged(value: Any, built: _Mark) -> bool:
