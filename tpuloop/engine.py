@@ -65,22 +65,22 @@ class Engine:
 
     def __loop(self, feed: Feed, hand_over: bool) -> Generator[State]:
         config, state, backend = self.config, self.state, self.__backend
-        stepper, update, reporter = self.__stepper, self.__update, self.__reporter
+        stepper, runner, reporter = self.__stepper, self.__runner, self.__reporter
 
         with contextlib.closing(feed.steps(state, backend.to_device)) as steps:  # MpDeviceLoader
             going = state.step == 0 or self.__between_steps()  # a resume may owe an eval
             while going and (step := next(steps, None)):
                 with reporter.step(step.micro_batches), stepper.step(), feed.explaining():
-                    update.run(step.micro_batches)  # self.update, or its replayed graph
+                    runner.run(step.micro_batches)  # self.update, or its replayed graph
                     step_scheduler(state.scheduler, state.step + 1)
                     state.advance(step.cursor)  # the step count and the data position, at once
                     if _overrides(self, "after_step"):
                         if policy.is_due(config.checkpoint, state):
-                            update.confirm()  # before the hook changes what the step has read
+                            runner.confirm()  # before the hook changes what the step has read
                         backend.seed(Purpose.AFTER_STEP, state.step)
                         self.after_step()
                         self.__after_user_code()
-                    elif update.needs_sync:
+                    elif runner.needs_sync:
                         backend.sync()  # XLA runs the step here
 
                 if policy.log_is_due(config.log, state):
@@ -134,7 +134,7 @@ class Engine:
         assert self.__feed is not None
         self.__feed.audit(self.state)
         self.__read_step()  # refuses a step whose loss is not finite, logged or not
-        self.__update.confirm()
+        self.__runner.confirm()
         self.__reporter.count_compiles("training")
         # Every rank joins, and the files are written in the background.
         self.__checkpointer.save(self.state, self.__edits, self.__reporter.flush)
@@ -166,7 +166,7 @@ class Engine:
         self.state.refresh()
         self.__edits.check_structure()
         self.__backend.sync(self.state.tensors)
-        self.__update.after_user_code()
+        self.__runner.after_user_code()
 
     # Running
 
@@ -375,10 +375,10 @@ class Engine:
             state.progress.eval_pending &= self.__eval_set is not None
             self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
             self.__reporter.opening(about_resume)
-            self.__update: Update = self.__stepper
+            self.__runner: Update = self.__stepper
             if config.train.compile:
                 compile_step = backend.device.compile
-                self.__update = compile_step(self.__stepper, state, console.say, console.warn)
+                self.__runner = compile_step(self.__stepper, state, console.say, console.warn)
             with control:
                 with contextlib.closing(self.__reporter), checkpointer.finishing_saves():
                     yield from self.__loop(feed, hand_over)
@@ -416,13 +416,13 @@ class Engine:
         builder = build.Builder(config, state, backend, self.__console, saved)
         watchdog.phase(Phase.BUILDING, bounded=False)
 
-        def update(batches: Sequence[Any]) -> None:
+        def call_update(batches: Sequence[Any]) -> None:
             self.update(batches)
             if _overrides(self, "update") or _overrides(self, "before_optimizer_step"):
                 state.refresh()  # so that the gradients of any new parameters are cleared
 
         hooks = UpdateHooks(
-            update=update,
+            update=call_update,
             is_default=not _overrides(self, "update"),
             micro_batch=lambda batch: self.backward(self.loss(batch)),
             optimizer_step=lambda: self.optimizer_step(state.optimizer),

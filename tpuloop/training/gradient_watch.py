@@ -1,7 +1,4 @@
-"""Notice when a user's `update` reaches past `backward` and `optimizer_step`.
-
-Between those two calls, `.grad` may be a weighted sum, scaled for fp16, or one rank's share.
-"""
+"""Notice when gradients are used, or made, by code that does not tell us."""
 
 import functools
 import weakref

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpuloop.backends import Backend
 from tpuloop.backends.compiler import UpdateHooks
@@ -18,8 +17,8 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import warn
 from tpuloop.state import State, parameters_of
-from tpuloop.training.gradient_watch import GradientWatch
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
+from tpuloop.training.update_guard import UpdateGuard
 from tpuloop.training.weighting import Weighting
 from tpuloop.trees import Packed, pack
 
@@ -48,9 +47,11 @@ class Stepper:
         self._step_optimizer: Callable[[Optimizer], None] | None = None
         self._scored: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
         self._finished: set[Tensor] = set()  # the parameters that this round has stepped
-        self._is_stepping = self._has_looked = False
-        self._watch = GradientWatch(self._before_users_look)
         self._warned: set[str] = set()
+        self._guard: UpdateGuard | None = None
+        if not hooks.is_default:
+            parts = self._layout, self._weighting, self._this_round, self._warn
+            self._guard = UpdateGuard(config, state, *parts)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -65,17 +66,15 @@ class Stepper:
     def run(self, micro_batches: list[Packed]) -> None:
         """Call the engine's `update`, which calls `backward` and `optimizer_step` below."""
         batches = [batch.unpack() for batch in micro_batches]
-        with contextlib.ExitStack() as stack:
-            if not self.hooks.is_default:
-                stack.enter_context(register_optimizer_step_pre_hook(self._before_any_step))
+        with self._guard.watching() if self._guard else contextlib.nullcontext():
             seed = self.seed_micro_batch
             self.compute(lambda: self.hooks.update(self.micro_batches(batches, seed)))
 
     def after_user_code(self) -> None:
-        """Nothing is kept from step to step, so nothing can go stale."""
+        """A replayed step looks for changes here. This one runs the hooks afresh each time."""
 
     def confirm(self) -> None:
-        """Every step has run the user's code."""
+        """A replayed step checks itself here, before a save. This one has nothing to check."""
 
     def note_scored(self, mean: Tensor, scored: Tensor) -> None:
         """The default loss is a bare mean. This says which labels of its batch it is a mean of."""
@@ -83,7 +82,8 @@ class Stepper:
             self._scored[mean] = scored
 
     def backward(self, result: Loss) -> None:
-        self._watch.stop()
+        if self._guard:
+            self._guard.pause()
         if self._has_stepped:
             self._end_round()
         loss, record = split_loss(result, self._round)
@@ -94,18 +94,22 @@ class Stepper:
         if record.weight is None and scored:
             record = record._replace(share=self._weighting.share(scored))
         self.scalars.losses.append(record)
-        self._check_no_direct_backward(self._state.parameters)
+        if self._guard:
+            self._guard.check(self._state.parameters)
         with self.autocast(enabled=False):
             self._weighting.backward(loss, record, self._state.parameters, self.scaler)
-        self._watch_gradients()
+        if self._guard:
+            self._guard.resume(self._finished)
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
-        self._watch.stop()
+        if self._guard:
+            self._guard.pause()
         optimizers = list(self._state.optimizers.values())
         if optimizer not in optimizers:
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
         parameters = parameters_of(optimizer)
-        self._check_no_direct_backward(parameters)
+        if self._guard:
+            self._guard.check(parameters)
         with self.autocast(enabled=False):
             is_weighted, by_share = self._agree(optimizers.index(optimizer))
             self._layout.reduce_gradients(parameters)  # the all-reduce
@@ -116,17 +120,18 @@ class Stepper:
             self.hooks.before_optimizer_step(optimizer)
             if self._config.clip_norm:
                 self._layout.clip(parameters, self._config.clip_norm)
-            self._is_stepping = True
+            if self._guard:
+                self._guard.allow_step()
             if self.scaler:
                 self.scaler.step(optimizer)
             elif self._step_optimizer:
                 self._step_optimizer(optimizer)
             else:
                 optimizer.step()
-        self._has_stepped, self._is_stepping = True, False
-        if not self.hooks.is_default:
+        self._has_stepped = True
+        if self._guard:
             self._finished.update(parameters)
-        self._watch_gradients()
+            self._guard.resume(self._finished)
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._is_open:
@@ -163,7 +168,8 @@ class Stepper:
             with self.autocast():
                 result = work()
         finally:
-            self._watch.stop()
+            if self._guard:
+                self._guard.pause()
         self._step_optimizer, self._scored = None, {}
         if not self.hooks.is_default:
             self._agree(_NO_OPTIMIZER)
@@ -225,52 +231,6 @@ class Stepper:
             if parameter in self._finished and parameter.grad is not None:  # by another optimizer
                 parameter.grad = scaler.scale(parameter.grad)
         scaler.unscale_(optimizer)
-
-    # For an `update` that reaches past `backward` and `optimizer_step`
-
-    def _is_weighted(self) -> bool:
-        return self._weighting.applies(self._this_round())
-
-    def _watch_gradients(self) -> None:
-        if self.hooks.is_default:
-            return
-        self._watch.remember(self._state.parameters)
-        is_local = self.replicas > 1 and not self._layout.shards  # shards come reduced
-        if is_local or self.scaler or self._is_weighted():
-            self._watch.start([p for p in self._state.parameters if p not in self._finished])
-
-    def _before_users_look(self) -> None:
-        """Divide early, to the same bits, if that is all that the gradients lack."""
-        records, self._has_looked = self._this_round(), True
-        if self.replicas == 1 and not self.scaler and len(records) >= self.accumulate:
-            self._weighting.divide(self._state.parameters, records, records[0].weight is None)
-        else:
-            self._warn(
-                "update() uses .grad before optimizer_step(), where it is not yet the step's "
-                "gradient: it may be one rank's, times the losses' weights, or scaled for fp16. "
-                "Move that code to before_optimizer_step(), or set train.clip_norm."
-            )
-
-    def _check_no_direct_backward(self, parameters: Sequence[Tensor]) -> None:
-        has_looked, self._has_looked = self._has_looked, False
-        if self.hooks.is_default or has_looked:
-            return
-        if (self.scaler or self._is_weighted()) and self._watch.changed(parameters):
-            self._warn(
-                "update() makes gradients without self.backward(), but they may be divided by the "
-                "other losses' weights or by fp16's scale. Give every loss to self.backward()."
-            )
-
-    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
-        shared = [v for k, v in self._state.optimizers.items() if k not in self._state.per_rank]
-        if self._is_stepping or optimizer not in shared:
-            return
-        if self.replicas > 1 or self.scaler or self._config.clip_norm or self._is_weighted():
-            self._warn(
-                "update() calls optimizer.step() itself, so the gradients may not be averaged "
-                "over ranks and weights, unscaled, or clipped by train.clip_norm. Call "
-                "self.optimizer_step(optimizer)."
-            )
 
     def _warn(self, text: str) -> None:
         if self._backend.group.rank == 0 and text not in self._warned:

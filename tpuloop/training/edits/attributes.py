@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tpuloop.backends import Backend
+from tpuloop.checkpoint.manifest import checksum
+from tpuloop.checkpoint.slices import raw
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.errors import some
 from tpuloop.schedule import WarmupDecay
@@ -40,9 +42,9 @@ class ModuleAttributes:
     def changes(self) -> tuple[dict[str, Any], dict[str, str], list[str]]:
         """The edits to save, the known losses with advice, and changes that may be mere caches."""
         edits, unsaved = self._changed()
-        flags = {key: repr(edit) for key, edit in edits.items() if _is_plain(edit["value"])}
-        for others in self._backend.group.all_gather(flags):  # rank 0's would not do for all
-            for key in [key for key in {*flags, *others} if flags.get(key) != others.get(key)]:
+        own = {key: self._fingerprint(edit) for key, edit in edits.items()}
+        for others in self._backend.group.all_gather(own):  # rank 0's would not do for all
+            for key in [key for key in {*own, *others} if own.get(key) != others.get(key)]:
                 edits.pop(key, None)
                 unsaved.setdefault(key[0], []).append(key)
 
@@ -57,6 +59,14 @@ class ModuleAttributes:
                 doubtful.append(problem)
         return edits, lost, doubtful
 
+    def _fingerprint(self, edit: dict[str, Any]) -> object:
+        if not isinstance(edit["value"], Tensor):
+            return repr(edit)
+        if self._backend.layout.replicas == 1:
+            return "one copy"
+        (values,) = self._backend.device.read([edit["value"]])
+        return checksum(raw(values.contiguous()))
+
     def _changed(self) -> tuple[dict[Any, Any], dict[str, list[Any]]]:
         """Edits by (owner, path, name), and by owner the keys of those that cannot be saved."""
         edits, unsaved = {}, dict[str, list[Any]]()
@@ -70,7 +80,7 @@ class ModuleAttributes:
                 if _is_plain(value):
                     was = built.value if _is_plain(built.value) else None
                     edits[owner, path, name] = {"value": copy.deepcopy(value), "was": was}
-                elif self._backend.layout.replicas == 1 and _is_like(value, built.value):
+                elif _is_like(value, built.value):
                     edits[owner, path, name] = {"value": value, "in place": value is built.value}
                 else:
                     unsaved.setdefault(owner, []).append((owner, path, name))
