@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import json
 import os
 import time
 import types
@@ -13,6 +14,7 @@ import torch
 from harness import (
     assert_same,
     assert_same_run,
+    checkpoints,
     config,
     isolated,
     job,
@@ -131,6 +133,24 @@ def test_edits_survive_on_sharded_ranks():
     on_ranks(2, "train", name, env={"FAULT": "stop step 6"}).ok()
     assert "will be bit-identical" in on_ranks(2, "train", name).ok().out
     assert_same_run("straight", "run")
+
+
+class ShiftedByRank(Edited):
+    def after_step(self):
+        self.state.model.shift.add_(self.rank)
+        super().after_step()
+
+
+def test_an_edited_tensor_is_restored_only_if_all_ranks_have_the_same():
+    name = job(engine="test_edits.Edited", params={"edit": "unsaved buffer"})
+    on_ranks(2, "train", name, "run_dir=straight").ok()
+    on_ranks(2, "train", name, env={"FAULT": "stop step 6"}).ok()
+    assert "will be bit-identical" in on_ranks(2, "train", name).ok().out
+    assert_same_run("straight", "run")
+
+    on_ranks(2, "train", name, "run_dir=differs", "engine=test_edits.ShiftedByRank").ok()
+    (problem,) = json.loads((checkpoints("differs")[-1] / "manifest.json").read_text())["inexact"]
+    assert "shift" in problem
 
 
 def test_a_new_head_trains_as_in_a_plain_loop():
