@@ -126,9 +126,12 @@ def private_names(tree):
     return set(filter(is_private, names))
 
 
+PRIVATE_NAMES = set().union(*map(private_names, PACKAGE.values()))
+
+
 def trespasses(tree):
     """Uses of the private names of tpuloop's other modules."""
-    theirs = set().union(*map(private_names, PACKAGE.values())) - private_names(tree)
+    theirs = PRIVATE_NAMES - private_names(tree)
     theirs -= {"_buffers", "_workers", "_schedulers", "_replace"}  # torch and Python have these too
     for name in imported(tree):
         if name.startswith("tpuloop.") and any(map(is_private, name.split("."))):

@@ -19,8 +19,14 @@ import tpuloop
 
 pytestmark = pytest.mark.xla
 
+
+class Traces(list):
+    def __reduce__(self):
+        return "TRACES"  # or a function that goes to another process would take a copy
+
+
 STEPS = 20
-TRACES = []  # the steps at which `loss` ran. It is a global, so that replay does not watch it
+TRACES = Traces()  # the steps at which `loss` ran. It is a global, so that replay does not watch it
 HIDDEN = {"scale": 1.0, "step": 0}
 
 
@@ -388,14 +394,14 @@ def test_a_float64_field_is_named_only_if_xla_fails_on_it():
         def loss(self, batch):
             return super().loss((batch[0].float(), batch[1]))
 
-    def run():
-        assert Casts(job("cast", data__collate=collate, train__steps=2)).fit().step == 2
-        for compiled in (False, True):
-            values = job(f"run-{compiled}", data__collate=collate, train__compile=compiled)
-            with pytest.raises(tpuloop.Error, match=r"batch\[0\] is float64.*float32"):
-                tpuloop.Engine(values).fit()
+    def run(compiled):
+        values = job(f"run-{compiled}", data__collate=collate, train__compile=compiled)
+        assert Casts(values, f"run_dir=cast-{compiled}", "train.steps=2").fit().step == 2
+        with pytest.raises(tpuloop.Error, match=r"batch\[0\] is float64.*float32"):
+            tpuloop.Engine(values).fit()
 
-    isolated(run)
+    for compiled in (False, True):  # XLA cannot go on in a process after a failed compile
+        isolated(run, compiled)
 
 
 def test_a_save_in_mid_replay_leaves_no_mark_under_spmd():

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.errors import ConfigError
-from tpuloop.trees import pack
+from tpuloop.trees import tensors_in
 
 T = TypeVar("T")
 Finish = Literal["length", "request", "patience"]
@@ -185,7 +185,7 @@ class State:
         ]
         for obj in self.tracked.values():
             if not isinstance(obj, nn.Module | Optimizer | LRScheduler | Cursor):
-                tensors += pack(obj.state_dict()).tensors
+                tensors += tensors_in(obj.state_dict())
         return tensors
 
     def __repr__(self) -> str:

@@ -65,6 +65,13 @@ def pack(tree: Any) -> Packed:
     return Packed(tensors, Outline(map_leaves(tree, Tensor, take)))
 
 
+def tensors_in(tree: Any) -> list[Tensor]:
+    """A tree's own tensors, subclasses as they are."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    return [tensor for item in (fields_of(tree) or {}).values() for tensor in tensors_in(item)]
+
+
 def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A copy of a tree, with each `kind` in it changed."""
     if isinstance(tree, kind):

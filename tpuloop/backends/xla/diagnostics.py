@@ -116,7 +116,8 @@ def _blame_float64(error: Exception, batch: Packed) -> None:
         raise Error(
             f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} float64, which XLA could "
             "not compile together with the rest of the step. NumPy's arrays are float64 unless "
-            "told otherwise: convert to float32 in the dataset or in the collate function."
+            "told otherwise: convert to float32 in the dataset or in the collate function. In a "
+            "notebook, restart the kernel too: XLA cannot go on after a failed compile."
         ) from error
 
 

@@ -100,7 +100,10 @@ class Untracked:
             ]
             return self._summary(tables, saved, depth + 1)
         if isinstance(value, list | tuple | collections.deque | dict):
-            items = itertools.islice(value.values() if isinstance(value, dict) else value, _MOST)
+            every = value.values() if isinstance(value, dict) else value
+            items = list(itertools.islice(every, _MOST))
+            if hasattr(value, "_metadata"):  # a state_dict(), whose scalars `_marks` cannot place
+                items = [item for item in items if not _is_scalar_tensor(item)]
             return len(value), [self._summary(item, saved, depth + 1) for item in items]
         if _holds_state(value):
             return self._summary(getattr(value, "__dict__", None), saved, depth + 1)
@@ -114,6 +117,10 @@ def _marks(tensor: Tensor) -> set[object]:
         return {id(tensor), ("memory", tensor.untyped_storage().data_ptr())}
     # On XLA a view cannot be told from a copy, so an equal shape has to do.
     return {id(tensor), tensor.shape} if tensor.dim() else {id(tensor)}
+
+
+def _is_scalar_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.dim()
 
 
 def _shows_memory(tensor: Tensor) -> bool:
