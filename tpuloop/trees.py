@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_LEAVES = frozenset([type(None), bool, int, float, str])  # the checks for other types are slow
+
 
 @dataclasses.dataclass(frozen=True)
 class _Gap:
@@ -76,6 +78,8 @@ def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """A copy of a tree, with each `kind` in it changed."""
     if isinstance(tree, kind):
         return change(tree)
+    if type(tree) in (tuple, list):  # the usual case, made quick
+        return type(tree)([map_leaves(item, kind, change) for item in tree])
     fields = fields_of(tree)
     if fields is None:
         return tree
@@ -84,6 +88,8 @@ def map_leaves(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
     """A container's items by index or name, or None for a leaf."""
+    if type(value) in _LEAVES:
+        return None
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if isinstance(value, Mapping):

@@ -134,14 +134,17 @@ def collate(samples: Sequence[Any], unlike: list[Any] | None = None) -> Any:
     Such a list is also added to `unlike`, if its items differ in type, or one is None.
     """
     first, unlike = samples[0], [] if unlike is None else unlike
-    if any(sample is None for sample in samples):
+    kinds = set(map(type, samples))
+    if type(None) in kinds:
         unlike.append(samples)
         return list(samples)
     if isinstance(first, Tensor | int | float) or _is_numpy_number(first):
         return default_collate(list(samples))
+    if kinds == {tuple} and len(set(map(len, samples))) == 1:  # the usual case, made quick
+        return tuple([collate(column, unlike) for column in zip(*samples, strict=True)])
     fields = fields_of(first)
     if fields is None or (isinstance(first, list) and all(isinstance(x, str) for x in first)):
-        if any(type(sample) is not type(first) for sample in samples):
+        if len(kinds) > 1:
             unlike.append(samples)
         return list(samples)
     rows = [fields_of(sample) for sample in samples]

@@ -4,9 +4,9 @@ Each loss's gradients are multiplied by its weight as they are added up. They ar
 sum of the weights once all are known. Nothing here reads from an accelerator.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ class Weighting:
             is_empty = torch.as_tensor(count == 0)
             if not is_empty.is_cpu or is_empty:
                 changes.append(functools.partial(_zero_if, is_empty.to(self._device)))
-        with _hooked(self._layout.leaves(parameters) if changes else [], changes):
+        with _hooked(self._layout.leaves(parameters), changes) if changes else nullcontext():
             self._layout.backward(scaler.scale(loss) if scaler else loss)
 
     def divide(
@@ -89,7 +89,7 @@ class Weighting:
         return record.weight if self._uses_weights else None
 
 
-@contextlib.contextmanager
+@contextmanager
 def _hooked(leaves: Sequence[Tensor], changes: list[Callable[[Tensor], Tensor]]) -> Iterator[None]:
     """Change one backward pass's gradients before they are added to `.grad`."""
 
@@ -98,7 +98,7 @@ def _hooked(leaves: Sequence[Tensor], changes: list[Callable[[Tensor], Tensor]])
             grad = None if grad is None else change(grad)
         return grad
 
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         for leaf in leaves:
             if leaf.requires_grad:
                 stack.enter_context(leaf.register_hook(hook))

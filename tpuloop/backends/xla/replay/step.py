@@ -56,6 +56,7 @@ class ReplayedUpdate:
         self._outside, self._has_warned = outside, False
         self._user_code_ran = True  # since the last step
         self._scheduler_is_users = False
+        self._tensors: list[Tensor] | None = None  # State's, until Python may have replaced one
         self.needs_sync = False  # true while the stepper takes the steps
 
     def run(self, micro_batches: list[Packed]) -> None:
@@ -91,7 +92,7 @@ class ReplayedUpdate:
 
     def _review(self) -> None:
         """Look at the parts of the job that a trace does not run."""
-        stepper, self._user_code_ran = self._stepper, False
+        stepper, self._user_code_ran, self._tensors = self._stepper, False, None
         self._scheduler_is_users = not all(map(_is_known, schedulers_in(self._state.scheduler)))
         why = unsupported(self._state.optimizers.values())
         if stepper.accumulate > 1 and _function_of(stepper.hooks.owner.update) is not self._update:
@@ -162,7 +163,7 @@ class ReplayedUpdate:
 
         def trace(inputs: list[Tensor], rehearsal: bool) -> tuple[list[Tensor], Any]:
             nonlocal traced
-            traced = True
+            traced, self._tensors = True, None
             batch, numbers = given.outline.fill(inputs[:count]), inputs[count:]
             stepped: list[tuple[int, tuple[int, ...]]] = []
 
@@ -213,10 +214,12 @@ class ReplayedUpdate:
 
     def _tensors_and_modes(self, coming: list[OptimizerStep]) -> tuple[list[Tensor], Hashable]:
         """Every tensor that the step may use or change, and the switches that change the step."""
-        tensors = [tensor for tensor in self._state.tensors() if not tensor.is_cpu]
-        if self._state.tracked:  # a state_dict() may compute tensors, which no step can be using
-            lasting = set(map(id, self._state.tensors()))
-            tensors = [tensor for tensor in tensors if id(tensor) in lasting]
+        if self._tensors is None:
+            self._tensors = [tensor for tensor in self._state.tensors() if not tensor.is_cpu]
+            if self._state.tracked:  # a state_dict() may compute tensors, which no step can use
+                lasting = set(map(id, self._state.tensors()))
+                self._tensors = [tensor for tensor in self._tensors if id(tensor) in lasting]
+        tensors = self._tensors.copy()
         modes = [t.requires_grad for t in tensors] + [m.training for m in self._state.submodules]
         tensors += self._sums.values()
         for step in coming:
