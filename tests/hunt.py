@@ -10,11 +10,13 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import multiprocessing
 import os
 import pprint
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -211,7 +213,15 @@ def main():
     if show := options.seed is not None:
         seeds = [options.seed]
         pprint.pprint(menu.draw(options.seed, options.device), width=100)
-    counts, failures = hunt(options.device, seeds, show)
+    counts, failures = collections.Counter(), {}
+    # Each program that XLA compiles takes memory maps, of which Linux gives a process 65,530.
+    share = 10 if options.device == "xla" else len(seeds)
+    context = multiprocessing.get_context("spawn")
+    for first in range(0, len(seeds), share):
+        with ProcessPoolExecutor(1, context) as pool:
+            some = pool.submit(hunt, options.device, seeds[first : first + share], show).result()
+        counts += some[0]
+        failures |= some[1]
     print(f"Jobs on {options.device}:", *(f"{counts[name]:6} {name}" for name in COUNTED), sep="\n")
     print(f"{len(failures):6} failed", *failures)
     return bool(failures)
