@@ -23,7 +23,7 @@ setup(
     package_data={"tpuloop": ["py.typed"], "tpuloop.cli": ["starter/*.yaml", "starter/*.py"]},
     entry_points={"console_scripts": ["tpuloop = tpuloop.cli:main"]},
     install_requires=[
-        "torch>=2.9",
+        "torch>=2.8",
         "numpy>=1.26",
         "pyyaml>=6",
         "safetensors>=0.4",
@@ -35,7 +35,10 @@ setup(
     ],
     extras_require={
         "xla": [f"{pin}; {HAS_XLA_WHEEL}" for pin in [*XLA_TORCH, "torch_xla==2.9.0"]],
-        "tpu": [*XLA_TORCH, "torch_xla[tpu]==2.9.0"],
+        # These two are for a bare TPU VM, and exclude each other. Colab and Kaggle need neither.
+        # torch_xla's own `tpu` extra pins libtpu 0.0.21, which has no wheel for Python 3.13.
+        "tpu": [*XLA_TORCH, "torch_xla==2.9.0", "libtpu>=0.0.21,<0.0.22", "tpu-info"],
+        "torchtpu": ["torch==2.14.1", "torch_tpu>=0.2,<0.3"],
         "examples": ["scikit-learn", "transformers>=5"],
         "tensorboard": ["tensorboard"],
         "plot": ["matplotlib>=3.7"],

@@ -11,7 +11,7 @@ data:
 optimizer: {_target_: torch.optim.AdamW, lr: 5e-3, weight_decay: 0.1}
 scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 20}
 
-train: {steps: 1000}  # on XLA, add train.compile=true: it is several times as fast
+train: {steps: 1000, compile: auto}
 eval: {every_steps: 250, best: eval/accuracy, mode: max}
 checkpoint: {every_steps: 100}
 log: {every_steps: 100}

@@ -8,7 +8,7 @@ data:
   batch_size: 128
 optimizer: {_target_: torch.optim.AdamW, lr: 2e-3, weight_decay: 0.05}
 scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 100}
-train: {epochs: 5}
+train: {epochs: 5, compile: auto}
 eval: {every_epochs: 1, batch_size: 500}
 checkpoint: {every_steps: 100}
 log: {every_steps: 100}

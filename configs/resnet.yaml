@@ -31,6 +31,6 @@ data:
   workers: 8
 optimizer: {_target_: torch.optim.SGD, lr: 0.1, momentum: 0.9, weight_decay: 1e-4}
 scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 500}
-train: {epochs: 90, precision: bf16}
+train: {epochs: 90, precision: bf16, compile: auto}
 eval: {every_epochs: 1, best: eval/accuracy, mode: max}
 log: {every_steps: 100}

@@ -180,7 +180,7 @@ class Engine:
         return super().__new__(cls)
 
     def __init__(self, config: ConfigSource, *overrides: str) -> None:
-        self.config = load_job(config, *overrides)
+        self.config = launch.resolve_auto(load_job(config, *overrides))
         self.state = State()
         named = (self.config.engine or "Engine").rpartition(".")[2]
         if all(kind.__name__ != named for kind in type(self).__mro__):
@@ -367,7 +367,8 @@ class Engine:
             checkpointer.restore(state)
             build.check_schedule_length(state, console)
             leads = backend.group.rank == 0
-            state.extras = build.collect_extras(self.save_extras) if leads else {}
+            with backend.layout.on_one_rank("save_extras"):
+                state.extras = build.collect_extras(self.save_extras) if leads else {}
             trackers = build_trackers(config.log) if leads else []
 
             about_resume = checkpointer.claim(state)
@@ -400,7 +401,8 @@ class Engine:
     def __connect(self, config: Config) -> Iterator[None]:
         """Meet the other ranks, open the device, and look at the run folder."""
         self.state, self.__feed = State(), None
-        with Watchdog(config.parallel.timeout_s, self.state.seconds) as watchdog:
+        watchdog = Watchdog(config.parallel.timeout_s, self.state.seconds)
+        with watchdog, launch.surroundings(config):
             backend = launch.connect(config, watchdog)
             self.__watchdog, self.__backend = watchdog, backend
             self.__console = Console(backend.group.rank == 0, backend.device.traits.traces)
@@ -424,7 +426,9 @@ class Engine:
         hooks = UpdateHooks(
             update=call_update,
             is_default=not _overrides(self, "update"),
-            micro_batch=lambda batch: self.backward(self.loss(batch)),
+            still_default=lambda: not _overrides(self, "update"),
+            loss=lambda batch: self.loss(batch),
+            backward=lambda loss: self.backward(loss),
             optimizer_step=lambda: self.optimizer_step(state.optimizer),
             before_optimizer_step=lambda optimizer: self.before_optimizer_step(optimizer),
             owner=self,

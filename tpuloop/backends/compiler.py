@@ -24,11 +24,13 @@ class Update(Protocol):
 
 
 class UpdateHooks(NamedTuple):
-    """An engine's `update`. The default one is `micro_batch` for each, then `optimizer_step`."""
+    """An engine's `update`. The default is `backward(loss(batch))` for each, then the step."""
 
     update: Callable[[Sequence[Any]], None]
-    is_default: bool
-    micro_batch: Callable[[Any], None]
+    is_default: bool  # at the launch
+    still_default: Callable[[], bool]  # now
+    loss: Callable[[Any], Any]
+    backward: Callable[[Any], None]
     optimizer_step: Callable[[], None]
     before_optimizer_step: Callable[[Optimizer], None]
     owner: Any  # the engine. It is only looked at, to notice changes to what its hooks read
@@ -39,8 +41,19 @@ class Stepper(Update, Protocol):
 
     hooks: UpdateHooks
     accumulate: int
+    clip_norm: float | None
     replicas: int
+    shards: bool
+    own_hooks: list[Any]  # that it puts on all optimizers
     scalars: Any
+
+    def run(
+        self,
+        micro_batches: list[Packed],
+        update: Callable[[Sequence[Any]], None] | None = None,
+        step_optimizer: Callable[[Optimizer], None] | None = None,
+        clips: bool = False,
+    ) -> None: ...
 
     def compute(
         self, work: Callable[[], Any], step_optimizer: Callable[[Optimizer], None] | None = None

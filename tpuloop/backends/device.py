@@ -1,4 +1,4 @@
-"""An eager device: the CPU, or a GPU. XlaDevice is the subclass that traces instead."""
+"""An eager device: the CPU, or a GPU. Each TPU runtime has a subclass."""
 
 import contextlib
 import os
@@ -27,12 +27,14 @@ class Traits(NamedTuple):
     default_workers: int
     pin_memory: bool
     traces: bool  # whether first steps are slow because they are traced and compiled
+    may_fork: bool = True  # whether that is safe once the device is open
 
 
 TRAITS = {
     "cpu": Traits(("fp32", "bf16"), default_workers=0, pin_memory=False, traces=False),
     "cuda": Traits(("fp32", "bf16", "fp16"), default_workers=2, pin_memory=True, traces=False),
     "xla": Traits(("fp32", "bf16"), default_workers=2, pin_memory=False, traces=True),
+    "tpu": Traits(("fp32", "bf16"), 2, pin_memory=False, traces=True, may_fork=False),
 }
 
 
@@ -59,6 +61,10 @@ class Device:
     def generator_state(self) -> object:
         """Changes whenever the device's own generator draws a number."""
         return torch.cuda.get_rng_state().tolist() if self.type == "cuda" else None
+
+    def fp32_is_bf16(self) -> bool:
+        """Whether products of fp32 matrices round their inputs to bf16, as a TPU's do."""
+        return False
 
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         """Run what has been traced. An eager device has run it all already."""

@@ -1,5 +1,6 @@
 """How the model and the batch are spread over devices. This, the base, has a single device."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from tpuloop.backends.device import Device
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
 from tpuloop.errors import ConfigError, Error
+from tpuloop.trees import Packed
 
 
 class OutOfStep(Error):
@@ -36,6 +38,9 @@ class Layout:
     def input_sharding(self, rows: int) -> Any:
         """How the device should split a batch of which this process has `rows` samples."""
         return None
+
+    def check_batch(self, batch: Packed) -> None:
+        """Refuse a batch that the ranks cannot run together. All ranks call this."""
 
     def own_rows(self, rows: Tensor) -> Tensor:
         """Of a result with a row for each sample, the rows that this process fed."""
@@ -73,6 +78,10 @@ class Layout:
         """Free the weights that were gathered for a pass."""
 
     # Saving and restoring slices
+
+    def on_one_rank(self, hook: str) -> contextlib.AbstractContextManager[object]:
+        """Goes around a hook that other ranks do not run. Refuses what would wait for them."""
+        return contextlib.nullcontext()
 
     def is_sharded(self, tensor: Tensor) -> bool:
         return False

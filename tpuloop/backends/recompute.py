@@ -1,10 +1,12 @@
 """Activation checkpointing on any device."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from tpuloop.trees import Outline, Packed, pack
 
@@ -21,9 +23,38 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     arguments = pack((args, kwargs))
     if any(tensor.device.type == "xla" for tensor in arguments.tensors):
         return _recompute_on_xla(function, arguments)
+    options: dict[str, Any] = {"use_reentrant": False}
+    if any(tensor.device.type == "tpu" for tensor in arguments.tensors):
+        options["context_fn"] = _keep_draws if torch.compiler.is_compiling() else _repeat_draws
     return torch.utils.checkpoint.checkpoint(
-        lambda *positional: function(*positional, **kwargs), *args, use_reentrant=False
+        lambda *positional: function(*positional, **kwargs), *args, **options
     )
+
+
+def _keep_draws() -> tuple[Any, Any]:
+    """A compiled backward pass on TorchTPU would draw other masks than the forward pass did."""
+
+    def policy(_context: Any, operation: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+        draws = torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+        return CheckpointPolicy.MUST_SAVE if draws else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def _repeat_draws() -> tuple[Any, Any]:
+    """So would an eager one: torch rewinds only the generators of devices that it knows."""
+    generator = torch.get_device_module("tpu").default_generators[0]
+    first = generator.get_state()
+
+    class Rewound:
+        def __enter__(self) -> None:
+            self.latest = generator.get_state()
+            generator.set_state(first)
+
+        def __exit__(self, *_: object) -> None:
+            generator.set_state(self.latest)
+
+    return contextlib.nullcontext(), Rewound()
 
 
 def _recompute_on_xla(function: Callable[..., Any], arguments: Packed) -> Any:

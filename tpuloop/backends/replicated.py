@@ -69,7 +69,8 @@ class Replicated(Layout):
         return tensor
 
     def _group_for(self, tensor: Tensor) -> "dist.ProcessGroup | None":
-        return None if tensor.is_cuda else self.group.process_group  # the default group has NCCL
+        """The default group has the accelerator's back end, NCCL or tpu_dist."""
+        return self.group.process_group if tensor.is_cpu else None
 
 
 def equalize(module: nn.Module, group: Group) -> None:

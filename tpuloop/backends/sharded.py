@@ -1,4 +1,4 @@
-"""CPU and CUDA with parameters, gradients and optimizer state sharded over processes by FSDP2.
+"""Parameters, gradients and optimizer state sharded over processes by FSDP2, on eager devices.
 
 FSDP2 expects every pass to go through the model's own `forward`, while hooks here may call any part
 of the model. So the root is a holder of ours, each submodule gathers its weights when it is called,
@@ -40,6 +40,7 @@ class _Gather:
     def __init__(self, units: Sequence[Any]) -> None:
         self.units = units
 
+    @torch.compiler.disable
     def __call__(self, *_: object) -> None:
         for unit in self.units:
             unit.unshard()
@@ -55,7 +56,7 @@ class Sharded(Replicated):
         super().__init__(device, group)
         self.description += ", sharded"
         self.precisions = ("fp32", "bf16")  # fp16's scaler would judge each shard on its own
-        members: Any = dist.group.WORLD if device.type == "cuda" else group.process_group
+        members: Any = group.process_group if device.type == "cpu" else dist.group.WORLD
         self._mesh = DeviceMesh.from_group(members, device.type)
         self._roots: list[Any] = []
         self._units: list[Any] = []
@@ -65,16 +66,19 @@ class Sharded(Replicated):
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
             raise ConfigError(
                 f"this {type(module).__name__} has sharded parameters already. With "
-                "parallel.shard on CPU or CUDA, build a new module, place it, and then load the "
+                "parallel.shard on this device, build a new module, place it, and then load the "
                 "model's state_dict() into it."
             )
         equalize(module, self.group)
         move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
-        scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
         blocks = list(_blocks(module, _uses(module)))
         root: Any = _Root(module)
         names = {inner: name for name, inner in module.named_modules()}
+        moved: dict[Tensor, Tensor] = {}
         for unit in [*blocks, root]:
+            if self.device.type == "tpu":  # FSDP would move it through `.data`, which TPUs refuse
+                _replace_host_tensors(unit, self.device.torch_device, moved)
+            scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
             self._lockstep.add(names.get(unit, type(module).__name__), unit)
         for scalar in scalars:
@@ -161,6 +165,20 @@ class Sharded(Replicated):
             return DTensor.from_local(local, self._mesh, [Replicate()])
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(local, self._mesh, [Shard(0)], shape=like.shape, stride=stride)
+
+
+def _replace_host_tensors(
+    unit: nn.Module, device: torch.device, buffers: dict[Tensor, Tensor]
+) -> None:
+    """`buffers` keeps those that several units share. Parameters are never shared by units."""
+    parameters = {
+        p: nn.Parameter(p.to(device), p.requires_grad) for p in unit.parameters() if p.is_cpu
+    }
+    buffers |= {b: b.to(device) for b in unit.buffers() if b.is_cpu and b not in buffers}
+    tables: list[dict[str, Any]] = [t for m in unit.modules() for t in (m._parameters, m._buffers)]
+    for table in tables:
+        for name, old in table.items():
+            table[name] = parameters.get(old, buffers.get(old, old))
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -55,6 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("config", help="a YAML file")
         command.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value")
     verify.add_argument("--steps", type=int, default=8, help="how many steps to compare")
+    verify.add_argument(
+        "--skip-cpu", action="store_true", help="do not compare the first step with the CPU's"
+    )
 
     init.add_argument("folder", metavar="DIR", type=Path, help="it is made if it is not there")
 

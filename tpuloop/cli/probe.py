@@ -21,7 +21,9 @@ from tpuloop.backends import Backend
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.slices import raw
+from tpuloop.cli import first_step
 from tpuloop.data.feed import Feed, Step
+from tpuloop.data.seeding import Purpose, count_draws
 from tpuloop.engine import Engine
 from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
@@ -34,8 +36,12 @@ _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, rando
 _DEPTH, _WIDTH = 4, 64  # how far attributes are searched
 
 
-def follow(engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int = 0) -> None:
+def follow(
+    engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int = 0, measure: int = 0
+) -> None:
     """Take `count` steps, or go up to step `last`. After a `save`, die at the next step."""
+    if measure:
+        return _measure(engine, notes)
     for taken, state in enumerate(engine.steps(), 1):
         backend, feed, stepper = (_part(engine, kind) for kind in (Backend, Feed, Stepper))
         _part(engine, Checkpointer).wait()
@@ -43,6 +49,7 @@ def follow(engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int
         row = {
             "step": state.step,
             "rank": engine.rank,
+            "setup": _setup(engine, backend),
             "facts": dict(_facts(state, backend, feed.latest, stepper.read())),
             "attributes": dict(_attributes(engine, backend, feed)),
             "generators": [
@@ -61,6 +68,43 @@ def follow(engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int
             os.kill(os.getpid(), signal.SIGKILL)
         elif taken == count or state.step == last:
             engine.request_stop()
+
+
+def _measure(engine: Engine, notes: Path) -> None:
+    first_step.measure(engine)
+    look, draws = engine.before_optimizer_step, []
+
+    def count_then_look(optimizer: Optimizer) -> None:
+        if engine.device.type == "cpu":  # where the device's generator is the host's
+            last = engine.state.step, engine.config.train.accumulate - 1, engine.rank
+            draws.append(count_draws(engine.config.seed, Purpose.MICRO_BATCH, *last)[0])
+        look(optimizer)
+
+    vars(engine)["before_optimizer_step"] = count_then_look
+    for state in engine.steps():
+        rounds = engine.config.train.precision != "fp32"
+        row = {
+            "step": state.step,
+            "rank": engine.rank,
+            "values": _part(engine, Stepper).read(),
+            "draws": any(draws),
+            "rounds": rounds or _part(engine, Backend).device.fp32_is_bf16(),
+        }
+        (notes / f"{state.step}-{engine.rank}.json").write_text(json.dumps(row))
+        return
+
+
+def _setup(engine: Engine, backend: Backend) -> dict[str, Any]:
+    train = engine.config.train
+    precision: str = train.precision
+    if precision == "fp32" and backend.device.fp32_is_bf16():
+        precision += " with bf16 products"
+    return {
+        "device": backend.device.type,
+        "replicas": backend.layout.replicas,
+        "versions": entries.environment(),
+        "layout": f"{backend.description}; {precision}; compile {'on' if train.compile else 'off'}",
+    }
 
 
 def _part(engine: Engine, kind: type) -> Any:

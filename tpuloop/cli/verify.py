@@ -2,12 +2,15 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tpuloop.cli import first_step
 from tpuloop.config.loader import load_config
 from tpuloop.errors import ConfigError, Error, some
 
@@ -17,32 +20,65 @@ Row = dict[str, Any]  # what probe.py recorded of one step on one rank
 Trail = dict[tuple[int, int], Row]  # by step and rank
 
 
-def run(config: str, overrides: list[str], steps: int) -> int:
+def run(config: str, overrides: list[str], steps: int, skip_cpu: bool = False) -> int:
     load_config(config, *overrides)
     with tempfile.TemporaryDirectory(prefix="tpuloop-verify-") as scratch:
 
-        def launch(name: str, saying: str, **plan: int) -> Trail:
+        def launch(name: str, saying: str, *more: str, **plan: int) -> Trail:
             print(saying, flush=True)
-            return _launch(config, overrides, Path(scratch, name), plan)
+            return _launch(config, [*overrides, *more], Path(scratch, name), plan)
 
         straight = launch("straight", "Running straight...", count=max(steps, 1))
-        taken = sorted({step for step, _ in straight})
-        if len(taken) < 3:
-            raise ConfigError(f"verify needs at least 3 steps, and this run has {len(taken)}")
-        saved, count = taken[(len(taken) - 2) // 2], len(taken)
-        saying = f"Running again, with a save at step {saved} and SIGKILL after step {saved + 1}..."
-        killed = launch("killed", saying, save=saved, count=count)
-        clocks = _unrepeatable_logs(straight, killed)
-        if difference := _compare(straight, killed, clocks):
+        status = _check_resume(launch, straight)
+        setup = next(iter(straight.values()))["setup"]
+        if setup["device"] == "cpu":
+            return status
+        lines, is_wrong = ["not compared with the CPU, as asked"], False
+        if not skip_cpu:
+            lines, is_wrong = _check_against_cpu(launch, setup["replicas"])
+    if is_wrong:
+        print("FAILED: without dropout, the first step on this device is not the CPU's.")
+    versions = ", ".join(f"{name} {version}" for name, version in setup["versions"].items())
+    print("\nTo paste into a report:\n```")
+    print(f"versions: Python {platform.python_version()}, {versions}")
+    print(f"layout: {setup['layout']}")
+    print(f"kill and resume: {'FAILED' if status else 'bit-identical'}")
+    print(*(f"first step, {line}" for line in lines), "```", sep="\n")
+    return max(status, int(is_wrong))
+
+
+def _check_against_cpu(launch: Callable[..., Trail], replicas: int) -> tuple[list[str], bool]:
+    """With as many replicas, since BatchNorm sees one replica's rows."""
+    plain = "device=cpu", "train.precision=fp32", "train.compile=false", "data.workers=0"
+    spread = f"parallel.processes={replicas}", "parallel.shard=false"
+    try:
+        on_device = launch("device", "Taking the first step without dropout...", measure=1)
+        on_cpu = launch("cpu", "Taking it on the CPU...", *plain, *spread, measure=1)
+    except Error as error:
+        why = str(error).strip().splitlines()[-1]
+        return [f"not compared with the CPU, since that launch failed: {why}"], False
+    return first_step.compare(on_device[min(on_device)], on_cpu[min(on_cpu)])
+
+
+def _check_resume(launch: Callable[..., Trail], straight: Trail) -> int:
+    """Prints the verdict, and returns the exit status."""
+    taken = sorted({step for step, _ in straight})
+    if len(taken) < 3:
+        raise ConfigError(f"verify needs at least 3 steps, and this run has {len(taken)}")
+    saved, count = taken[(len(taken) - 2) // 2], len(taken)
+    saying = f"Running again, with a save at step {saved} and SIGKILL after step {saved + 1}..."
+    killed = launch("killed", saying, save=saved, count=count)
+    clocks = _unrepeatable_logs(straight, killed)
+    if difference := _compare(straight, killed, clocks):
+        return _explain(*difference, resumed_from=None)
+    resumed = launch("killed", "Resuming in a fresh process...", last=taken[-1])
+    if _compare(straight, resumed, clocks):
+        again = launch("again", "They differ. Running straight once more...", count=count)
+        clocks |= _unrepeatable_logs(straight, again)
+        if difference := _compare(straight, again, clocks):
             return _explain(*difference, resumed_from=None)
-        resumed = launch("killed", "Resuming in a fresh process...", last=taken[-1])
-        if _compare(straight, resumed, clocks):
-            again = launch("again", "They differ. Running straight once more...", count=count)
-            clocks |= _unrepeatable_logs(straight, again)
-            if difference := _compare(straight, again, clocks):
-                return _explain(*difference, resumed_from=None)
-            if difference := _compare(straight, resumed, clocks):
-                return _explain(*difference, resumed_from=saved)
+        if difference := _compare(straight, resumed, clocks):
+            return _explain(*difference, resumed_from=saved)
     print(f"OK: steps {taken[0]} to {taken[-1]} are bit-identical through a kill and a resume.")
     if clocks:
         print(f"Left out, since it differs even without a kill: {some(sorted(clocks))}")
@@ -115,7 +151,7 @@ def _explain(what: str, first: Row, second: Row, resumed_from: int | None) -> in
     elif resumed_from is None:
         cause = (
             "an unseeded generator, the time, the order of a set, or kernels that are not "
-            "deterministic (on CUDA, call torch.use_deterministic_algorithms(True))"
+            "deterministic (on CUDA, set train.deterministic)"
         )
     elif what.startswith("the learning rate"):
         cause = "a scheduler that is not tracked, or loads only in part"

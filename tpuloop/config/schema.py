@@ -28,9 +28,22 @@ def _has_target(node: dict[str, Any]) -> dict[str, Any]:
 
 
 def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|(xla|cuda)(:\d+)?", name):
-        raise ValueError(f"should be auto, xla, xla:N, cuda, cuda:N or cpu, not {name!r}")
+    if not re.fullmatch(r"auto|tpu|cpu|(xla|cuda)(:\d+)?", name):
+        raise ValueError(f"should be auto, tpu, xla, xla:N, cuda, cuda:N or cpu, not {name!r}")
     return name
+
+
+def _switch_or_auto(value: Any) -> Any:
+    if not (isinstance(value, bool) or value == "auto"):
+        raise ValueError(f"should be true, false or auto, not {value!r}")
+    return value
+
+
+def _count_or_auto(value: Any) -> Any:
+    value = _whole(value)
+    if not ((type(value) is int and value >= 1) or value == "auto"):
+        raise ValueError(f"should be auto, or a whole number from 1 on, not {value!r}")
+    return value
 
 
 def _trackers(nodes: list[Any]) -> list[Any]:
@@ -93,8 +106,9 @@ class Train(Section):
     accumulate: Count = 1
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: bool = False
+    compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = False
     compile_cache: Location | None = None
+    deterministic: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> "Train":
@@ -138,7 +152,7 @@ class Log(Section):
 
 
 class Parallel(Section):
-    processes: Count = 1
+    processes: Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)] = 1
     shard: bool = False
     timeout_s: Positive = 1800.0
 

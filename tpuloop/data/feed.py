@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from tpuloop.config.schema import Config
 from tpuloop.data.audit import HookAudit, Note, Scope
+from tpuloop.data.handover import CannotHandOver
 from tpuloop.data.source import RANDOM_EVAL, Collate, Source, failure
 from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
@@ -41,6 +42,7 @@ class FeedOptions(NamedTuple):
     eval_collate: Collate | None
     workers: int
     pin_memory: bool
+    may_fork: bool
     eval_batch_size: int
     group: Group
     watchdog: Watchdog
@@ -59,6 +61,7 @@ class Feed(abc.ABC):
         self.latest: Step | None = None
         self.odd_batch: str | None = None  # why the latest batch may fail in the user's code
         self._hooks: HookAudit | None = None
+        self._suits_workers = True
 
     def steps(self, state: State, to_device: ToDevice) -> Generator[Step]:
         """The steps that follow `state`'s cursor. Close the generator to end its workers.
@@ -107,12 +110,12 @@ class Feed(abc.ABC):
                 if cursor is None:
                     break
                 self.latest = Step(micro_batches, cursor)
-                if not workers:  # what making the batch has changed was not a hook's doing
+                if not source.in_worker:  # what making the batch has changed was not a hook's doing
                     hooks.mark()
                 yield self.latest
                 watchdog.phase(Phase.DATA)
                 self.audit(state)
-                if workers and hooks.changed:
+                if source.in_worker and hooks.changed:
                     return Note("warning", f"{hooks.changed} changes between steps")
         return None
 
@@ -180,8 +183,20 @@ class Feed(abc.ABC):
     def fetch(
         self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
     ) -> Generator[Packed]:
-        workers = min(self.options.workers if workers is None else workers, source.most_workers)
-        return fetch(source, starts, workers, self.options.pin_memory, to_device)
+        options = self.options
+        workers = min(options.workers if workers is None else workers, source.most_workers)
+        how = options.pin_memory, options.may_fork, to_device
+        if workers and self._suits_workers:
+            try:
+                return (yield from fetch(source, starts, workers, *how))
+            except CannotHandOver as why:
+                self._suits_workers = False
+                options.warn(
+                    f"TorchTPU's workers cannot get a copy of {self.name}: {why}. So the training "
+                    "process makes its batches. Set data.workers: 0 to do so from the start."
+                )
+        source.in_worker = False
+        return (yield from fetch(source, starts, 0, *how))
 
     def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
         options, group = self.options, self.options.group

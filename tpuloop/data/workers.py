@@ -10,6 +10,7 @@ import multiprocessing.connection
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -17,7 +18,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from tpuloop.data import handover, shared_memory
 from tpuloop.data.source import DataError, Source
+from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
 from tpuloop.trees import Outline, Packed
 
@@ -28,19 +31,24 @@ ToDevice = Callable[[Iterator[list[Tensor]], int, bool], Generator[list[Tensor]]
 
 
 def fetch(
-    source: Source, starts: range, workers: int, pin_memory: bool, to_device: ToDevice
+    source: Source, starts: range, workers: int, pin: bool, may_fork: bool, to_device: ToDevice
 ) -> Generator[Packed]:
-    """The batches at `starts`, on the device. Close the generator to end its workers."""
+    """The batches at `starts`, on the device. Close the generator to end its workers.
+
+    Without `may_fork`, it may raise CannotHandOver before the first batch.
+    """
     if workers == 0:
         # Not ahead: a thread that ran the dataset would share the global generators with the step.
         yield from _send(map(source.__getitem__, starts), to_device, source.rows, ahead=False)
     else:
-        with _workers(source, starts, workers, pin_memory) as batches:
+        with contextlib.ExitStack() as stack:
+            maker = source if may_fork else stack.enter_context(handover.parcel_of(source))
+            batches = stack.enter_context(_workers(maker, starts, workers, pin))
             yield from _send(batches, to_device, source.rows, ahead=True)
 
 
 def _send(
-    batches: Iterator[Packed | DataError], to_device: ToDevice, rows: int, ahead: bool
+    batches: Iterator[Packed | Error], to_device: ToDevice, rows: int, ahead: bool
 ) -> Iterator[Packed]:
     """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
     waiting: collections.deque[tuple[Outline, Any, Any]] = collections.deque()
@@ -49,7 +57,7 @@ def _send(
     def tensors() -> Iterator[list[Tensor]]:
         try:
             for batch in batches:
-                if isinstance(batch, DataError):
+                if isinstance(batch, Error):
                     raise batch
                 waiting.append((batch.outline, batch.position, batch.notes))
                 yield batch.tensors
@@ -63,17 +71,20 @@ def _send(
         raise errors[0]
 
 
-def _make(source: Source, start: int) -> Packed | DataError:
+def _make(source: Source | handover.Parcel, start: int) -> Packed | Error:
     """Hands a worker's DataError over as it is: DataLoader would wrap it in a second traceback."""
     try:
-        return source[start]
-    except DataError as error:
+        return shared_memory.share(source[start])
+    except (DataError, handover.CannotHandOver) as error:
         return error
 
 
-def _start_worker(parent: int, _number: int) -> None:
+def _start_worker(parent: int | None, _number: int) -> None:
     """A worker keeps going through a signal, for the save. It may start processes of its own."""
-    die_with_parent(parent)
+    if parent is None:  # a fork server stands between it and the training process
+        threading.Thread(target=_die_with_trainer, daemon=True).start()
+    else:
+        die_with_parent(parent)
     multiprocessing.current_process().daemon = False  # or it could have no children
     pipe = _take_children_along() if sys.platform == "linux" else []
     for number in _STOPS:  # not SIG_IGN or a mask, which children would inherit
@@ -87,6 +98,13 @@ def _start_worker(parent: int, _number: int) -> None:
             os.close(pipe.pop())
 
     os.register_at_fork(after_in_child=in_child)
+
+
+def _die_with_trainer() -> None:
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    trainer.join()
+    os._exit(1)
 
 
 def _take_children_along() -> list[int]:
@@ -106,20 +124,25 @@ def _take_children_along() -> list[int]:
 
 
 @contextlib.contextmanager
-def _workers(source: Source, starts: range, count: int, pin: bool) -> Iterator[Any]:
+def _workers(
+    source: Source | handover.Parcel, starts: range, count: int, pin: bool
+) -> Iterator[Any]:
+    forks = isinstance(source, Source)
+    method = ("fork" if forks else "forkserver") if sys.platform == "linux" else None
     loader: DataLoader[Any] = DataLoader(
         starts,  # type: ignore[arg-type]
         batch_size=None,
         num_workers=count,
         collate_fn=functools.partial(_make, source),
         pin_memory=pin,
-        worker_init_fn=functools.partial(_start_worker, os.getpid()),
+        worker_init_fn=functools.partial(_start_worker, os.getpid() if forks else None),
         generator=torch.Generator(),  # or DataLoader would draw from the global one
-        multiprocessing_context="fork" if sys.platform == "linux" else None,
+        multiprocessing_context=method,
     )
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # until workers can shrug them off
     try:
-        iterator: Any = iter(loader)
+        with contextlib.nullcontext() if forks else handover.starting_workers():
+            iterator: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from tpuloop.distributed import cluster, rendezvous
 from tpuloop.errors import ConfigError, Error
 from tpuloop.process import STREAM_ERRORS
 
@@ -22,10 +23,11 @@ FAILURE = "failure"  # where the Board holds the first error: its exit status an
 # The watchdog times the waits: unlike gloo, it can say why, and knows if a rank is still building.
 PATIENCE = datetime.timedelta(days=7)
 
+_attempt: int | None = None  # which of the meetings on its store made the default group
 
-def launched() -> bool:
-    """Whether this is one of several ranks that torchrun or `parallel.processes` started."""
-    return "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 class Group:
@@ -78,9 +80,8 @@ class Group:
 class Board:
     """A key-value store that all ranks can read, even when their collectives are stuck."""
 
-    def __init__(self, store: Any) -> None:
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store = dist.PrefixStore(f"tpuloop/{attempt}", store)
+    def __init__(self, store: Any, attempt: int | str = 1) -> None:
+        self._store = dist.PrefixStore(f"tpuloop/board/{attempt}", store)
 
     @classmethod
     def of_default_group(cls) -> "Board":
@@ -88,7 +89,8 @@ class Board:
         store: Any = dist.distributed_c10d._get_default_store()
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        return cls(store.clone())
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # if the user made the group
+        return cls(store.clone(), _attempt or f"restart-{restarts}")
 
     def post(self, key: str, value: Any) -> bool:
         """Whether this was the first notice under `key`. Only the first is kept."""
@@ -105,16 +107,65 @@ class Board:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
 
-def join(timeout_s: float, cuda: bool = False, purpose: str = "loop") -> Group:
-    """Meet the other ranks. A group serves one thread, so each `purpose` gets its own."""
+def meet_ranks(timeout_s: float, cuda: bool = False) -> None:
+    """Make the default group, if this is one of several ranks that a launcher has started."""
+    place = cluster.place(os.environ)
+    if place.size == 1 or dist.is_initialized():
+        return
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        if not os.environ.get(name):
+            raise ConfigError(
+                f"RANK and WORLD_SIZE say that this is one of {place.size} ranks, but {name} is "
+                "not set. Set it to where rank 0 is to listen, or unset RANK to run alone."
+            )
+    if place.size > place.local_size:
+        rendezvous.make_gloo_reachable(os.environ["MASTER_ADDR"])
     timeout = datetime.timedelta(seconds=timeout_s) + PATIENCE
-    if launched() and not dist.is_initialized():
-        with _hushed():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=timeout)
-        atexit.register(_leave)
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+    _meet(rendezvous.store_of_launcher(timeout), place.rank, place.size, backend, timeout)
+
+
+def meet_pod(rank: int, size: int, find_rank_0: Callable[[], str]) -> Group:
+    """The hosts of an SPMD job, which the TPU's runtime has numbered in an order of its own.
+
+    They meet where the environment says, or else at the address that `find_rank_0` gives.
+    """
+    if not dist.is_initialized():
+        hosts = cluster.scheduled_hosts(os.environ) or cluster.pod_hosts(os.environ)
+        if hosts is None:
+            hosts = cluster.Hosts(size, rank, find_rank_0(), cluster.port(os.environ), rank == 0)
+            if hosts.address == "localhost":  # torch_xla knows only of this slice's hosts
+                raise ConfigError(
+                    f"this TPU has {size} hosts in several slices, and nothing says where they "
+                    "can meet. On each, set RANK to its own number from 0, WORLD_SIZE to "
+                    f"{size}, and MASTER_ADDR to the address of number 0."
+                )
+        rendezvous.make_gloo_reachable(hosts.address)
+        _meet(rendezvous.open_store(hosts, PATIENCE), rank, size, "gloo", PATIENCE)
+    if (dist.get_rank(), dist.get_world_size()) != (rank, size):
+        raise ConfigError(
+            f"torch.distributed has this process as rank {dist.get_rank()} of "
+            f"{dist.get_world_size()}, but the TPU has it as host {rank} of {size}. Leave "
+            "init_process_group to tpuloop."
+        )
+    return Group(dist.group.WORLD)
+
+
+def join(timeout_s: float, purpose: str = "loop") -> Group:
+    """The ranks that have met. A group serves one thread, so each `purpose` gets its own."""
+    if world_size() == 1:
         return Group()
+    timeout = datetime.timedelta(seconds=timeout_s) + PATIENCE
     return Group(_host_group(dist.group.WORLD, purpose, timeout))
+
+
+def _meet(store: Any, rank: int, size: int, backend: str, timeout: datetime.timedelta) -> None:
+    global _attempt
+    _attempt = rendezvous.agree_on_attempt(store, rank, size)
+    own = dist.PrefixStore(f"tpuloop/group/{_attempt}", store)
+    with _hushed():
+        dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=timeout)
+    atexit.register(_leave)
 
 
 @functools.cache

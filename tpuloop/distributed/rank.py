@@ -31,6 +31,6 @@ def main() -> None:
         work()
     except Exception as error:  # too early for the watchdog
         status, text = describe(error)
-        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         Board(store).post(FAILURE, (status, text))
         sys.exit(status)

@@ -8,6 +8,11 @@ from typing import Any
 from tpuloop.distributed import output
 from tpuloop.process import STOP_SIGNALS, interactive
 
+_TORCHRUN = (
+    " torchrun kills its ranks 30 s after a signal, by default. If the save takes longer, the"
+    " next launch goes on from the checkpoint before it."
+)
+
 
 class Signals:
     """While entered, notes signals in `received`. Afterwards the earlier handlers are back.
@@ -58,7 +63,8 @@ class Signals:
         if self._announce:
             self._announce = False
             again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
-            output.interject(f"\n{signal.Signals(number).name}: saving, then stopping.{again}")
+            advice = _TORCHRUN if number != signal.SIGINT and _under_torchrun() else again
+            output.interject(f"\n{signal.Signals(number).name}: saving, then stopping.{advice}")
 
     def _listen(self) -> None:
         """Python's handlers wait for the main thread, which may be minutes into a compile."""
@@ -98,6 +104,10 @@ def obey_as_first_process() -> None:
 
 def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
 
 
 def _heeded() -> list[signal.Signals]:

@@ -6,6 +6,7 @@ Their public names differ between releases, and some have none, so this uses the
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -59,6 +60,20 @@ def adopt(values: dict[str, Any]) -> None:
             set_to(*value) if isinstance(value, tuple) else set_to(value)
 
 
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """Inside, each operation gives the same bits every time, or raises an error that names it."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
+    before = _determinism(), torch.backends.cudnn.benchmark
+    _set_determinism(True, warn_only=False)
+    torch.backends.cudnn.benchmark = False  # it picks kernels by timing them
+    try:
+        yield
+    finally:
+        _set_determinism(*before[0])
+        torch.backends.cudnn.benchmark = before[1]
+
+
 def _settings() -> Iterator[tuple[str, Setting]]:
     """In the order in which to set them: a general one may overwrite the particular ones."""
     native: Any = torch._C
@@ -76,6 +91,10 @@ def _settings() -> Iterator[tuple[str, Setting]]:
     for name in ("enabled", "strategy"):
         get = functools.partial(getattr, torch.backends.opt_einsum, name)
         yield f"einsum.{name}", (get, functools.partial(setattr, torch.backends.opt_einsum, name))
+
+    if native._get_privateuse1_backend_name() == "tpu":  # TorchTPU has put its own in their place
+        pair = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+        yield "TorchTPU's precision", pair
 
     mha = torch.backends.mha
     yield "attention fast path", (mha.get_fastpath_enabled, mha.set_fastpath_enabled)

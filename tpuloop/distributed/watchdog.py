@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
-from tpuloop.distributed import output, signals
+from tpuloop.distributed import output, rendezvous, signals
 from tpuloop.distributed.group import FAILURE, Board, Group
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.errors import Interrupted, describe
@@ -176,7 +176,7 @@ class Watchdog:
         """By the stack, since a hook may wait at a barrier of its own."""
         frame = sys._current_frames().get(self._watched)
         module = frame.f_globals.get("__name__", "") if frame else ""
-        return bool(module.startswith("torch.distributed"))
+        return bool(module.startswith(("torch.distributed", rendezvous.__name__)))
 
     def _poll_alone(self, excused: bool) -> None:
         """For a single process, or a rank that has not met the others yet."""

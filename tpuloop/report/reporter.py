@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuloop.backends import Backend
+from tpuloop.backends import Backend, dynamo
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.data.feed import FeedOptions
 from tpuloop.data.padding import PadCollate
@@ -20,6 +20,7 @@ from tpuloop.state import State
 from tpuloop.trees import Packed
 
 _SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little about later ones
+_TOO_MANY_SHAPES = "torch.compile has met more shapes than its limit, and runs the rest eagerly"
 
 
 class Reporter:
@@ -36,6 +37,7 @@ class Reporter:
         self._data, self._console = data, console
         self._steps = 0  # of this launch
         self._settled: dict[str, float] | None = {}  # the time by then; None once it has warned
+        self._times_at_limit = dynamo.times_at_limit()
         self.count_compiles("starting")
 
         storage, log = lease.folder.storage, self._config.log
@@ -49,7 +51,10 @@ class Reporter:
 
     def opening(self, about_resume: list[str]) -> None:
         config, layout, console = self._config, self._backend.layout, self._console
-        console.say(summary.opening(config, self._state, self._backend.description, layout.chips))
+        where = self._backend.description
+        if config.train.precision == "fp32" and layout.device.fp32_is_bf16():
+            where += ", where fp32 products are really bf16"
+        console.say(summary.opening(config, self._state, where, layout.chips))
         if config.parallel.shard and not layout.shards:
             console.warn("parallel.shard is set, but there is only one device to shard over")
         if config.eval.batch_size not in (None, size := self._data.eval_batch_size):
@@ -101,6 +106,8 @@ class Reporter:
         seconds, compiling = self._state.seconds, self._backend.new_compile_seconds()
         seconds[account] = max(0, seconds[account] - compiling)
         seconds["compiling"] += compiling
+        if self._config.train.compile:
+            self._check_shape_limit()
 
     def flush(self) -> None:
         if self._recorder:
@@ -143,6 +150,17 @@ class Reporter:
     def _end_profile(self) -> None:
         with _profile_may_fail():
             self._profiling.close()
+
+    def _check_shape_limit(self) -> None:
+        """Every rank is here before each save, so the checkpoint says that it is not exact."""
+        (hit,) = self._backend.group.all_max([dynamo.times_at_limit() > self._times_at_limit])
+        if hit:
+            self._console.warn_once(
+                f"{_TOO_MANY_SHAPES}, so a resume will not be bit-identical. Pad to a few lengths "
+                "with tpuloop.PadCollate, or raise torch._dynamo.config.recompile_limit in setup()."
+            )
+            if _TOO_MANY_SHAPES not in self._state.inexact:
+                self._state.inexact.append(_TOO_MANY_SHAPES)
 
     def _check_data_time(self) -> None:
         if self._steps == _SETTLING_STEPS:

@@ -73,6 +73,7 @@ class Builder:
             eval_collate,
             workers=traits.default_workers if config.data.workers is None else config.data.workers,
             pin_memory=traits.pin_memory,
+            may_fork=traits.may_fork,
             eval_batch_size=math.ceil(eval_size / chips) * chips,
             group=backend.group,
             watchdog=watchdog,

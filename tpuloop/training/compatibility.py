@@ -31,7 +31,13 @@ _UNREPORTED = (
     "train.compile_cache",
 )
 _EXACT = ("data.workers", "log.*", "eval.*", "checkpoint.*", "train.max_minutes", "*.timeout_s")
-_SAME_SAMPLES = ("parallel.shard", "train.accumulate", "train.compile", "data.batch_size")
+_SAME_SAMPLES = (
+    "parallel.shard",
+    "train.accumulate",
+    "train.compile",
+    "train.deterministic",
+    "data.batch_size",
+)
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments
 _NOT_ARGUMENTS = ("_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step", "verbose")
 _SCOPES = {False: "one for all ranks", True: "one for each rank"}

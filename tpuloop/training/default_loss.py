@@ -79,7 +79,7 @@ def _mapping_metrics(
     deciding = [labels] if isinstance(labels, Tensor) else pack(batch).tensors
     if any(tensor.numel() > 1 and len(tensor) != rows for tensor in deciding):
         _warn_once(_PADDING.format("some of the batch's tensors have no row for each example"))
-    places = (real.long().cumsum(0) - 1).clamp(min=0)
+    places = (real.cpu().cumsum(0) - 1).clamp(min=0).to(real.device)
     return {name: value[places] for name, value in values.items()}
 
 

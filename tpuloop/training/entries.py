@@ -1,6 +1,8 @@
 """Describe a State to the checkpoint code, which knows only plain values."""
 
 import collections
+import contextlib
+import importlib.metadata
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -42,6 +44,11 @@ def environment() -> dict[str, str]:
     for name in ("tpuloop", "numpy", "torch_xla"):
         if module := sys.modules.get(name):
             versions[name] = module.__version__
+    if torch._C._get_privateuse1_backend_name() == "tpu":
+        versions["torch_tpu"] = importlib.metadata.version("torch_tpu")
+    if "libtpu" in sys.modules:  # a TPU's compiler is in there
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions["libtpu"] = importlib.metadata.version("libtpu")
     return versions
 
 

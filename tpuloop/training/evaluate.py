@@ -106,6 +106,7 @@ class Evaluator:
     def _score_batch(self, batch: EvalBatch) -> tuple[Values, bool]:
         """The scores, and for a padded batch whether they drew random numbers."""
         own_rows = self._feed.options.eval_batch_size // self._backend.group.size
+        self._backend.layout.check_batch(pack(batch.contents))
         self._backend.layout.begin_micro_batch()
         before = batch.padded and self._generators()
         with self._autocast():
@@ -119,15 +120,13 @@ class Evaluator:
     def _read(self, values: Values) -> Values:
         """This rank's rows, on the CPU."""
         backend = self._backend
-        packed = pack({name: rows for name, rows in values.items() if pack(rows).tensors})
         backend.sync()
+        own_rows = backend.layout.own_rows
+        values = {name: own_rows(v) if isinstance(v, Tensor) else v for name, v in values.items()}
+        packed = pack({name: rows for name, rows in values.items() if pack(rows).tensors})
         copies = backend.device.read(packed.tensors)
         halves = torch.bfloat16, torch.float16
-        values = values | packed.outline.fill(
-            [t.float() if t.dtype in halves else t for t in copies]
-        )
-        own_rows = backend.layout.own_rows
-        return {name: own_rows(v) if isinstance(v, Tensor) else v for name, v in values.items()}
+        return values | packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
 
     def _not_by_example(self, batch: EvalBatch, values: Values) -> list[str]:
         """A vector may be as long as the batch by chance. Only copies of one example can tell."""

@@ -1,35 +1,76 @@
 """Start a run's processes, have them meet, and open their devices."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tpuloop.backends import Backend, check_can_launch, open_layout, resolve
+from tpuloop.backends import Backend, choice, dynamo, launch_environment, open_layout, this_host
 from tpuloop.checkpoint.manifest import jsonable
 from tpuloop.config.schema import Config, settings
-from tpuloop.distributed.group import Group, join, launched
+from tpuloop.data import shared_memory
+from tpuloop.distributed import cluster, torch_settings
+from tpuloop.distributed.group import Group, join, meet_ranks
 from tpuloop.distributed.supervisor import supervise
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.errors import ConfigError
+from tpuloop.process import warn
 from tpuloop.training.compatibility import differences
+
+
+def resolve_auto(config: Config) -> Config:
+    """Put in what `auto` means on this host, so that hooks and checkpoints see plain values."""
+    train, parallel = config.train, config.parallel
+    if train.compile == "auto":
+        compiles = choice.auto_compile(config.device, this_host(config.device))
+        train = train.model_copy(update={"compile": compiles})
+    if parallel.processes == "auto":
+        count = choice.auto_processes(config.device, this_host(config.device))
+        parallel = parallel.model_copy(update={"processes": count})
+    return config.model_copy(update={"train": train, "parallel": parallel})
 
 
 def needs_processes(config: Config) -> bool:
     """Whether the config wants several ranks, and this process is not one of them."""
-    return config.parallel.processes > 1 and not launched()
+    return int(config.parallel.processes) > 1 and not cluster.place(os.environ).has_own_chip
 
 
 def run_in_processes(config: Config, work: Callable[[], object]) -> None:
-    check_can_launch(config.device)
-    supervise(work, config.parallel.processes, config.parallel.timeout_s)
+    count = int(config.parallel.processes)
+    kind = choice.choose(config.device, count, this_host(config.device)).runtime
+    variables = launch_environment(kind, count)
+    hosts = cluster.supervised_hosts({**os.environ, **variables}, by_pod=kind == "tpu")
+    supervise(work, count, config.parallel.timeout_s, variables, hosts)
+
+
+@contextlib.contextmanager
+def surroundings(config: Config) -> Iterator[None]:
+    """Goes around a launch, and leaves torch's global settings as it found them."""
+    kind = choice.runtime(config.device, this_host(config.device))
+    with shared_memory.explaining(), contextlib.ExitStack() as stack:
+        if config.train.deterministic and kind in ("cpu", "cuda"):  # a TPU's kernels always are
+            stack.enter_context(torch_settings.deterministic())
+        if config.train.compile and kind != "xla":
+            stack.enter_context(dynamo.more_shapes())
+        yield
 
 
 def connect(config: Config, watchdog: Watchdog) -> Backend:
     """Refuses ranks that are not running the same job, and a job that the devices cannot run."""
-    group = _meet(config, watchdog)
+    host = this_host(config.device)
+    chosen = choice.choose(config.device, int(config.parallel.processes), host)
+    group = Group()
+    if chosen.role == "replica":
+        meet_ranks(config.parallel.timeout_s, cuda=chosen.runtime == "cuda")
+        group = _join(config, watchdog)
     layout = open_layout(config.device, config.parallel.shard, group)
     if layout.group.size > group.size:  # a pod's hosts know of each other once the TPU is open
-        group = _meet(config, watchdog)
+        group = _join(config, watchdog)
+    warning = chosen.warning
+    if chosen.role == "spmd" and group.size == 1:
+        warning = choice.check_lone_host(host)
+    if warning and group.rank == 0:
+        warn(warning)
     backend = Backend(layout, group, config.seed)
 
     size, accumulate = config.data.batch_size, config.train.accumulate
@@ -51,15 +92,9 @@ def connect(config: Config, watchdog: Watchdog) -> Backend:
     return backend
 
 
-def _meet(config: Config, watchdog: Watchdog) -> Group:
-    group = join(config.parallel.timeout_s, cuda=resolve(config.device)[0] == "cuda")
+def _join(config: Config, watchdog: Watchdog) -> Group:
+    group = join(config.parallel.timeout_s)
     watchdog.watch(group)
-    wanted, started = config.parallel.processes, os.environ.get("LOCAL_WORLD_SIZE")
-    if launched() and str(wanted) not in ("1", started):
-        raise ConfigError(
-            f"parallel.processes is {wanted}, but torchrun started {started} on this host. "
-            "Leave it at 1 under torchrun."
-        )
     first, *others = group.all_gather(jsonable(settings(config)))
     for rank, other in enumerate(others, 1):
         for change in differences("", first, other):

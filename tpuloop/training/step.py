@@ -36,7 +36,8 @@ class Stepper:
         self._config, self._state, self._watchdog = config, state, watchdog
         self._backend, self._layout = backend, backend.layout
         self.hooks, self.accumulate = hooks, config.accumulate
-        self.replicas = backend.layout.replicas
+        self.replicas, self.shards = backend.layout.replicas, backend.layout.shards
+        self.clip_norm, self._stand_in_clips = config.clip_norm, False
         self._weighting = Weighting(backend.layout, config.accumulate, hooks.is_default)
         fp16 = config.precision == "fp16"
         self.scaler = torch.amp.GradScaler(backend.device.type) if fp16 else None
@@ -52,6 +53,7 @@ class Stepper:
         if not hooks.is_default:
             parts = self._layout, self._weighting, self._this_round, self._warn
             self._guard = UpdateGuard(config, state, *parts)
+        self.own_hooks = [self._guard.before_any_step] if self._guard else []
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -63,12 +65,22 @@ class Stepper:
         yield
         self._is_open = False
 
-    def run(self, micro_batches: list[Packed]) -> None:
-        """Call the engine's `update`, which calls `backward` and `optimizer_step` below."""
+    def run(
+        self,
+        micro_batches: list[Packed],
+        update: Callable[[Sequence[Any]], None] | None = None,
+        step_optimizer: Callable[[Optimizer], None] | None = None,
+        clips: bool = False,
+    ) -> None:
+        """Call the engine's `update`, which calls `backward` and `optimizer_step` below.
+
+        A compiler may give stand-ins for that and for `optimizer.step()`, which `clips` or not.
+        """
         batches = [batch.unpack() for batch in micro_batches]
+        call, self._stand_in_clips = update or self.hooks.update, clips
         with self._guard.watching() if self._guard else contextlib.nullcontext():
             seed = self.seed_micro_batch
-            self.compute(lambda: self.hooks.update(self.micro_batches(batches, seed)))
+            self.compute(lambda: call(self.micro_batches(batches, seed)), step_optimizer)
 
     def after_user_code(self) -> None:
         """A replayed step looks for changes here. This one runs the hooks afresh each time."""
@@ -118,8 +130,8 @@ class Stepper:
             if self.scaler:
                 self._unscale(self.scaler, optimizer)
             self.hooks.before_optimizer_step(optimizer)
-            if self._config.clip_norm:
-                self._layout.clip(parameters, self._config.clip_norm)
+            if self.clip_norm and not self._stand_in_clips:
+                self._layout.clip(parameters, self.clip_norm)
             if self._guard:
                 self._guard.allow_step()
             if self.scaler:

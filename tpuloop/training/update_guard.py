@@ -38,7 +38,7 @@ class UpdateGuard:
 
     def watching(self) -> AbstractContextManager[object]:
         """Goes around the whole update."""
-        return register_optimizer_step_pre_hook(self._before_any_step)
+        return register_optimizer_step_pre_hook(self.before_any_step)
 
     def pause(self) -> None:
         """The user's code has called tpuloop's."""
@@ -83,7 +83,7 @@ class UpdateGuard:
                 "Move that code to before_optimizer_step(), or set train.clip_norm."
             )
 
-    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+    def before_any_step(self, optimizer: Optimizer, *_: object) -> None:
         shared = [v for k, v in self._state.optimizers.items() if k not in self._state.per_rank]
         if self._is_our_step or optimizer not in shared:
             return

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import torch_xla.debug.metrics as metrics
 
+# The methods by which a tensor's values come to the host.
+READING_METHODS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"}
+READING_METHODS |= {"__index__", "__format__", "__repr__"}
+
 _HOST_READ = "aten::_local_scalar_dense"  # .item()
 _excused = 0
 

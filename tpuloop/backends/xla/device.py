@@ -1,12 +1,14 @@
 """An XLA device. It traces operations, and runs them as one compiled graph at each sync."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch_xla
+import torch_xla.backends
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
@@ -15,14 +17,17 @@ from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Batches, Device, Monitor, Say
-from tpuloop.backends.xla import counters, private
+from tpuloop.backends.xla import counters, pod, private
+from tpuloop.distributed.group import Group
 from tpuloop.process import warn
 from tpuloop.state import State
 
 
 class XlaDevice(Device):
-    def __init__(self, index: int | None = None) -> None:
+    def __init__(self, index: int | None = None, hosts: Group | None = None) -> None:
+        """`hosts` are those of a pod, which all run one program."""
         super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
+        self._hosts = hosts or Group()
         self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
 
     def prepare(self, module: nn.Module) -> None:
@@ -30,6 +35,9 @@ class XlaDevice(Device):
             if getattr(inner, "use_kernels", False) is True:  # its train() would raise on XLA
                 warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
                 inner.use_kernels = False  # type: ignore[assignment]
+
+    def fp32_is_bf16(self) -> bool:
+        return xr.device_type() == "TPU" and torch_xla.backends.get_mat_mul_precision() == "default"
 
     def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         if not ahead:
@@ -73,7 +81,7 @@ class XlaDevice(Device):
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
         from tpuloop.backends.xla.replay.step import replayed
 
-        return replayed(stepper, state, self, warn, self._graph_inputs)
+        return replayed(stepper, state, self, self._hosts, warn, self._graph_inputs)
 
     def keep_compiled_in(self, folder: Path, rank: int) -> None:
         folder /= f"rank-{rank}"
@@ -90,7 +98,10 @@ class XlaDevice(Device):
     def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
         from tpuloop.backends.xla.diagnostics import Diagnostics
 
-        return [Diagnostics(warn, few_shapes).step]
+        monitors: list[Monitor] = [Diagnostics(warn, few_shapes).step]
+        if self._hosts.size > 1:
+            monitors.append(functools.partial(pod.checking_step, self._hosts))
+        return monitors
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:

@@ -1,36 +1,29 @@
 """Say once, with the cause, what makes steps slow on XLA, or makes them fail."""
 
 import contextlib
-import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tpuloop.backends.diagnostics import Recompiles, users_line
 from tpuloop.backends.xla import counters
 from tpuloop.errors import Error
 from tpuloop.trees import Packed
 
-_WARM_UP = 5  # steps of a launch that are expected to compile
-_SPARE_COMPILES = 3  # XLA also compiles anew when a rate reaches exactly 0, and the like
 _FIRST_LOOKS, _LOOK_EVERY = 64, 17  # a prime, so that it meets hooks that act every n steps
 _LONGEST_SEARCH = 200  # steps
-_READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__index__"}
-_READS |= {"__format__", "__repr__", "to"}
+_READS = counters.READING_METHODS | {"to"}
 
 
 class Diagnostics:
     def __init__(self, warn: Callable[[str], None], few_shapes: bool) -> None:
-        """`few_shapes` says that batches are padded to a few lengths already."""
-        self._warn, self._few_shapes = warn, few_shapes
-        self._steps = self._odd_compiles = self._searched = 0
+        self._warn, self._recompiles = warn, Recompiles("XLA", warn, few_shapes)
+        self._steps = self._searched = 0
         self._said: set[str] = set()
-        self._shapes: list[torch.Size] = []  # of the latest micro-batch
-        self._seen: set[tuple[torch.Size, ...]] = set()
 
     @contextlib.contextmanager
     def step(self, number: int, batches: Sequence[Packed]) -> Iterator[None]:
@@ -49,9 +42,7 @@ class Diagnostics:
         except (RuntimeError, ValueError) as error:
             _blame_float64(error, batches[0])
             raise
-        change = None if "compile" in self._said else self._new_shape(batches)
-        if counters.compiles() > compiles and self._steps > _WARM_UP:
-            self._report_compile(number, change)
+        self._recompiles.after_step(number, batches, counters.compiles() > compiles)
         if before is not None:
             self._check_counters(before, counters.read())
 
@@ -64,33 +55,6 @@ class Diagnostics:
             )
         elif now.reads > before.reads and not self._searched:
             self._searched = 1  # the next steps look for the line
-
-    def _new_shape(self, batches: Sequence[Packed]) -> str | None:
-        change = None
-        for batch in batches:
-            shapes = [tensor.shape for tensor in batch.tensors]
-            if shapes != self._shapes and tuple(shapes) not in self._seen:
-                self._seen.add(tuple(shapes))
-                change = "the batch's fields changed"
-                names = batch.outline.names()
-                for name, old, new in zip(names, self._shapes, shapes, strict=False):
-                    if old != new:
-                        change = f"{name} changed its shape from {list(old)} to {list(new)}"
-                        break
-            self._shapes = shapes
-        return change
-
-    def _report_compile(self, step: int, change: str | None) -> None:
-        self._odd_compiles += change is None
-        if change and not self._few_shapes:
-            advice = "Pad batches to a few fixed shapes, as tpuloop.PadCollate does."
-            self._once("compile", f"XLA compiled again at step {step}: {change}. {advice}")
-        elif self._odd_compiles > _SPARE_COMPILES:
-            self._once(
-                "compile",
-                f"XLA compiled again at step {step}, and not because of the batch's shape. A hook "
-                "probably takes another branch, or makes a tensor of another size, at some steps.",
-            )
 
     def _report_read(self, where: str | None) -> None:
         self._searched += 1
@@ -132,18 +96,5 @@ class _ReadFinder(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         reads = getattr(function, "__name__", "") in _READS and getattr(args[0], "is_xla", False)
         if reads and not getattr(result, "is_xla", False) and self.where is None:
-            self.where = _users_line()
+            self.where = users_line(traceback.extract_stack()[:-1])
         return result
-
-
-def _users_line() -> str | None:
-    """The innermost line outside torch, or failing that, inside it. None if the read is ours."""
-    ours = str(Path(__file__).parents[2]) + os.sep
-    frames = traceback.extract_stack()[:-2]
-    last_of_ours = max(n for n, frame in enumerate(frames) if frame.filename.startswith(ours))
-    called = frames[last_of_ours + 1 :]
-    if not called:
-        return None
-    outside = [f for f in called if not f.filename.startswith(os.path.dirname(torch.__file__))]
-    innermost = (outside or called)[-1]
-    return f"{innermost.filename}, line {innermost.lineno}"

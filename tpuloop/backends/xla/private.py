@@ -1,18 +1,16 @@
-"""Calls to torch_xla's private API, and the release that they fit. Replay has its own."""
+"""Calls to torch_xla's private API. Replay has its own, and release.py lists them all."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch_xla
+import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt, tpu
 
 from tpuloop.checkpoint.slices import HostSlice
-
-SUPPORTED = "2.9."
-
 
 # The runtime
 
@@ -26,10 +24,6 @@ def has_made_tensors() -> bool:
     return bool(_XLAC._xla_get_spmd_config_is_locked())
 
 
-def has_libtpu() -> bool:
-    return bool(torch_xla._found_libtpu)
-
-
 def tpu_chips() -> int:
     return int(tpu.num_available_chips())
 
@@ -37,6 +31,11 @@ def tpu_chips() -> int:
 def become_replica(local_rank: int, local_size: int) -> None:
     """What torch_xla's own launcher does in each process. On a TPU it asks the metadata server."""
     pjrt.initialize_multiprocess(local_rank, local_size)
+
+
+def first_host_address() -> str:
+    """That of a pod's process 0. On a TPU it may ask the metadata server."""
+    return str(tpu.discover_master_worker_ip())
 
 
 def local_ordinals() -> list[int]:
@@ -58,8 +57,34 @@ def close_loader(loader: Any) -> None:
 
 
 def fetch(tensors: list[Tensor]) -> list[Tensor]:
-    """Host copies, in one transfer."""
-    return [copy.detach() for copy in _XLAC._xla_get_cpu_tensors(tensors)] if tensors else []
+    """Host copies. Those of unsharded tensors come in one transfer.
+
+    XLA would gather a sharded tensor on the devices, with a program that it compiles every time.
+    """
+    joined = {
+        number: join_local_shards(tensor)
+        for number, tensor in enumerate(tensors)
+        if is_sharded(tensor) and xr.process_count() == 1 and not is_pending(tensor)
+    }
+    rest = [tensor for number, tensor in enumerate(tensors) if number not in joined]
+    copies = iter(_XLAC._xla_get_cpu_tensors(rest) if rest else [])
+    return [joined[n] if n in joined else next(copies).detach() for n in range(len(tensors))]
+
+
+@contextlib.contextmanager
+def before_each_fetch(look: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """`xm.save` fetches its tensors by this call, which torch's own modes do not see."""
+    original = _XLAC._xla_get_cpu_tensors
+
+    def watched(tensors: list[Tensor]) -> Any:
+        look(tensors)
+        return original(tensors)
+
+    _XLAC._xla_get_cpu_tensors = watched
+    try:
+        yield
+    finally:
+        _XLAC._xla_get_cpu_tensors = original
 
 
 def plain_copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -81,8 +106,14 @@ def is_sharded(tensor: Tensor) -> bool:
     return "devices=" in sharding_of(tensor)
 
 
+def mark_sharding(tensor: Tensor, sharding: Any) -> None:
+    """The public call imports JAX where that is installed, and in 2.8 warns where it is not."""
+    _XLAC._xla_mark_sharding(tensor, sharding)
+
+
 def local_shards(tensor: Tensor) -> list[HostSlice]:
     """Each shard of which this process has the first copy, without its padding."""
+    _XLAC._xla_wait_device_ops([])  # or it fails on a tensor that is still being computed
     (shards,) = _XLAC._get_local_shards([tensor])
     (places,) = _XLAC._get_local_shard_replica_and_indices([tensor])
     slices = []
@@ -93,6 +124,15 @@ def local_shards(tensor: Tensor) -> list[HostSlice]:
     return slices
 
 
+def join_local_shards(tensor: Tensor) -> Tensor:
+    """A host tensor of the whole shape. What other processes hold of it is left unset."""
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    for start, data in local_shards(tensor):
+        spans = (slice(first, first + size) for first, size in zip(start, data.shape, strict=True))
+        whole[tuple(spans)] = data
+    return whole
+
+
 def from_shards(shards: list[Tensor], sharding: Any, shape: Sequence[int]) -> Tensor:
     return _XLAC._global_tensor_from_cpu_shards(shards, sharding, list(shape))
 
@@ -100,6 +140,10 @@ def from_shards(shards: list[Tensor], sharding: Any, shape: Sequence[int]) -> Te
 def are_pending(tensors: list[Tensor]) -> list[bool]:
     """Whether each has been traced, and not computed yet."""
     return _XLAC._check_tensor_need_materialization(tensors)
+
+
+def is_pending(tensor: Tensor) -> bool:
+    return are_pending([tensor])[0]
 
 
 def overwrite(tensors: Iterable[Tensor], values: Iterable[Tensor]) -> None:

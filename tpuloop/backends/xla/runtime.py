@@ -4,34 +4,28 @@ import os
 import socket
 
 import torch
-import torch.distributed as dist
-import torch_xla
 import torch_xla.runtime as xr
 
 from tpuloop.backends.layout import Layout
-from tpuloop.backends.xla import private
+from tpuloop.backends.xla import private, release
 from tpuloop.backends.xla.device import XlaDevice
 from tpuloop.backends.xla.replicas import ReplicasInGraph, ReplicasOverHost
 from tpuloop.backends.xla.spmd import Spmd
-from tpuloop.distributed.group import PATIENCE, Group
+from tpuloop.distributed import cluster
+from tpuloop.distributed.group import Group, meet_pod
 from tpuloop.errors import ConfigError
 
 _RESTART = "Restart the process (in a notebook, the kernel), and run this before other XLA work."
+# A save waits for all the graphs that the TPU has been given. torch_xla allows 32, which can take
+# longer than the notice of a preemption. One that runs and one that waits keep the chips busy.
+_GRAPHS_AHEAD = 2
 
 _opened_as: str | None = None  # on a TPU: which chips this process has taken
 
 
 def open_xla(index: int | None, shard: bool, group: Group) -> Layout:
-    if not torch_xla.__version__.startswith(private.SUPPORTED):
-        raise ConfigError(
-            f"tpuloop needs torch_xla {private.SUPPORTED}x, not {torch_xla.__version__}: "
-            "pip install torch==2.9.0 torch_xla==2.9.0"
-        )
-    if private.tpu_chips() and not private.has_libtpu():
-        raise ConfigError(
-            "this machine has a TPU but no libtpu, so XLA would train on the CPU. Install "
-            'tpuloop\'s `tpu` extra (pip install ".[tpu]" in its checkout), or set device=cpu.'
-        )
+    release.check()
+    os.environ.setdefault("XLA_TPU_MAX_INFLIGHT_COMPUTATIONS", str(_GRAPHS_AHEAD))
     if group.size > 1:
         layout = _process_per_chip(shard, group)
     else:
@@ -77,9 +71,8 @@ def _all_chips(shard: bool) -> Layout:
         xr.use_spmd()
     if xr.process_count() == 1:
         return Spmd(XlaDevice(), Group(), shard)
-    if not dist.is_initialized():  # a pod, whose runtime knows the hosts
-        dist.init_process_group("gloo", init_method="xla://", timeout=PATIENCE)
-    return Spmd(XlaDevice(), Group(dist.group.WORLD), shard)
+    hosts = meet_pod(xr.process_index(), xr.process_count(), private.first_host_address)
+    return Spmd(XlaDevice(hosts=hosts), hosts, shard)
 
 
 def _one_chip(index: int) -> Layout:
@@ -117,7 +110,8 @@ def _process_per_chip(shard: bool, group: Group) -> Layout:
     if not _on_tpu():
         return ReplicasOverHost(XlaDevice(), group)
 
-    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    place = cluster.place(os.environ)
+    local_rank, local_size = place.local_rank, place.local_size
     if local_size != private.tpu_chips():
         raise ConfigError(
             f"{local_size} processes cannot share this host's {private.tpu_chips()} chips. "

@@ -1,5 +1,6 @@
 """XLA SPMD: one program over all chips, run by one process on each host."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -14,9 +15,10 @@ from torch import Tensor, nn
 from tpuloop.backends.device import Device
 from tpuloop.backends.layout import Layout
 from tpuloop.backends.replicated import equalize
-from tpuloop.backends.xla import private
+from tpuloop.backends.xla import pod, private
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
+from tpuloop.trees import Packed
 
 _AXIS = "chips"
 # The tiles along each dimension, and then their chips: listed, or as a transposed range.
@@ -43,10 +45,12 @@ class Spmd(Layout):
         # Under SPMD nothing leaves the host before its first use, and then only as shards.
         super().place(module)
         for parameter in module.parameters():
-            dim = self._split_dim(parameter.shape) if self.shards else None
-            xs.mark_sharding(parameter, self._mesh, _partition(parameter.dim(), dim))
+            self._mark(parameter, self._split_dim(parameter.shape) if self.shards else None)
         for buffer in module.buffers():
-            xs.mark_sharding(buffer, self._mesh, _partition(buffer.dim(), None))
+            self._mark(buffer, None)
+
+    def _mark(self, tensor: Tensor, split: int | None) -> None:
+        private.mark_sharding(tensor, self._mesh.get_op_sharding(_partition(tensor.dim(), split)))
 
     def _split_dim(self, shape: Sequence[int]) -> int | None:
         """The first dimension that divides evenly, or else the longest, unless it is too short."""
@@ -61,11 +65,28 @@ class Spmd(Layout):
     def own_rows(self, rows: Tensor) -> Tensor:
         if self.group.size == 1:
             return rows
-        chunks = rows.chunk(self.chips)
+        tiles = _tiles(rows.shape, rows) if rows.device.type == "xla" else None
+        as_fed = np.arange(self.chips).reshape(-1, *[1] * (rows.dim() - 1))
+        if tiles is not None and np.array_equal(tiles, as_fed):
+            on_host = private.join_local_shards(rows)
+        else:
+            (on_host,) = self.device.read([rows])
+        chunks = on_host.chunk(self.chips)
         return torch.cat([chunks[chip] for chip in self._own_chips])
 
+    def check_batch(self, batch: Packed) -> None:
+        if self.group.size > 1:
+            pod.check_batch(self.group, batch)
+
+    def on_one_rank(self, hook: str) -> contextlib.AbstractContextManager[object]:
+        return pod.on_one_host(hook) if self.group.size > 1 else contextlib.nullcontext()
+
     def is_sharded(self, tensor: Tensor) -> bool:
-        return tensor.device.type == "xla" and private.is_sharded(tensor)
+        if tensor.device.type != "xla":
+            return False
+        if private.is_pending(tensor):  # as a state_dict() may be. XLA decides when it computes it
+            self.device.sync()
+        return private.is_sharded(tensor)
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[list[HostSlice]]:
         """Reading a sharded tensor whole is a collective, and compiles. Its shards are local."""
@@ -89,7 +110,7 @@ class Spmd(Layout):
         tiles = _tiles(shape, like)
         if tiles is None:
             tensor = parts[0].to(self.device.torch_device)
-            xs.mark_sharding(tensor, self._mesh, _partition(len(shape), None))
+            self._mark(tensor, None)
             return tensor
         full = _tile(shape, tiles.shape, [0] * len(shape)).shape
         sharding = xs.Mesh(tiles.flatten(), tiles.shape).get_op_sharding(tuple(range(len(shape))))

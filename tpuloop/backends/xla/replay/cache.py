@@ -5,6 +5,8 @@ as a global, is left to later traces, which must confirm the replays since the l
 
 A traced call runs the same operations as a replayed one. So which calls were traced makes no
 difference to a single bit, and a resume stays exact.
+
+Work that is not captured runs as another executable, so a pod's hosts make each choice together.
 """
 
 import dataclasses
@@ -16,9 +18,11 @@ import torch_xla
 from torch import Tensor
 
 from tpuloop.backends.xla import counters
+from tpuloop.backends.xla.pod import first_reason
 from tpuloop.backends.xla.replay.graph import Graph, NotReplayable, Trace, Work, trace_plainly
 from tpuloop.backends.xla.replay.side_effects import SideEffects
 from tpuloop.backends.xla.replay.snapshot import Snapshot
+from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
 
 WARM_UP = 3  # steps whose traces must agree before a graph is trusted
@@ -57,9 +61,14 @@ class _Known:
 
 class GraphCache:
     def __init__(
-        self, device: torch.device, effects: SideEffects, say_traced: Callable[[str], None]
+        self,
+        device: torch.device,
+        hosts: Group,
+        effects: SideEffects,
+        say_traced: Callable[[str], None],
     ) -> None:
         self._device, self._effects, self._say_traced = device, effects, say_traced
+        self._hosts = hosts
         self._known: dict[Hashable, _Known] = {}
         self.refused = False  # for the rest of the launch
         self.one_off = False  # for the work to set while it is traced: its graph will not recur
@@ -79,11 +88,15 @@ class GraphCache:
         known.suspect = False
 
         whole = work._replace(state=work.state + known.read.outside)
-        if known.graph and known.covers(step) and not check:
+        check = check or not (known.graph and known.covers(step))
+        must_trace, is_restless = self._hosts.all_max([check, check and known.is_restless])
+        if known.graph and not must_trace:
             known.unconfirmed = whole, step
             return known.graph.replay(whole, self._device), known.graph.notes
         self.suspect_all()
-        if known.is_restless:
+        if is_restless:
+            if not known.is_restless:
+                self._say_traced(f"on another rank {_CHANGING}")
             return trace_plainly(whole, self._device)
         return self._trace(known, work, whole)
 
@@ -112,6 +125,7 @@ class GraphCache:
         found = Snapshot(places, work.state).outside
         # Tensors that are met for the first time are constants in this graph, and inputs next time.
         self.one_off |= not changed and list(map(id, found)) != list(map(id, known.read.outside))
+        why = None
         try:
             graph = None if self.one_off else self._capture(trace)
             if work.key not in self._known and len(self._known) == MOST_GRAPHS:
@@ -121,14 +135,16 @@ class GraphCache:
                 )
             if graph and known.graph and graph != known.graph:
                 raise NotReplayable(_CHANGING)
-        except NotReplayable as why:
+        except NotReplayable as error:
+            graph, why = None, str(error)
             if known.unconfirmed:
-                raise _doubt(known, str(why)) from None
+                raise _doubt(known, why) from None
+        if why := first_reason(self._hosts, why):
             torch_xla.sync()
-            self._refuse(str(why))
+            self._refuse(why)
             return trace.results, trace.notes
 
-        if graph is None:
+        if any(self._hosts.all_max([graph is None])):
             torch_xla.sync()
             self._confirm(known)
             known.graph, known.checks = None, 0

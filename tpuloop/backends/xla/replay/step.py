@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Device, Say
+from tpuloop.backends.optimizers import OptimizerStep, unsupported
+from tpuloop.backends.xla.pod import first_reason
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
-from tpuloop.backends.xla.replay.optimizers import OptimizerStep, unsupported
 from tpuloop.backends.xla.replay.side_effects import SideEffects, schedulers_in
+from tpuloop.distributed.group import Group
 from tpuloop.state import State
 from tpuloop.trees import Packed, pack
 
@@ -25,7 +27,7 @@ _OWN_UPDATE = "it has its own update() together with train.accumulate"
 
 
 def replayed(
-    stepper: Stepper, state: State, device: Device, warn: Say, outside: list[Tensor]
+    stepper: Stepper, state: State, device: Device, hosts: Group, warn: Say, outside: list[Tensor]
 ) -> Update:
     """An update that replays `stepper`'s steps, or `stepper` itself if none can be replayed.
 
@@ -36,7 +38,7 @@ def replayed(
     elif not stepper.hooks.is_default and stepper.accumulate > 1:
         warn(_TRACED.format(_OWN_UPDATE))
     else:
-        return ReplayedUpdate(stepper, state, device, warn, outside)
+        return ReplayedUpdate(stepper, state, device, hosts, warn, outside)
     return stepper
 
 
@@ -46,13 +48,19 @@ class ReplayedUpdate:
     """
 
     def __init__(
-        self, stepper: Stepper, state: State, device: Device, warn: Say, outside: list[Tensor]
+        self,
+        stepper: Stepper,
+        state: State,
+        device: Device,
+        hosts: Group,
+        warn: Say,
+        outside: list[Tensor],
     ) -> None:
+        self._hosts = hosts
         self._stepper, self._state, self._device, self._warn = stepper, state, device, warn
         self._effects = SideEffects(stepper.hooks.owner, state, stepper.seed_micro_batch)
-        self._cache = GraphCache(device.torch_device, self._effects, self._say_traced)
+        self._cache = GraphCache(device.torch_device, hosts, self._effects, self._say_traced)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
-        self._update = _function_of(stepper.hooks.owner.update)
         self._outside, self._has_warned = outside, False
         self._user_code_ran = True  # since the last step
         self._scheduler_is_users = False
@@ -93,10 +101,12 @@ class ReplayedUpdate:
     def _review(self) -> None:
         """Look at the parts of the job that a trace does not run."""
         stepper, self._user_code_ran, self._tensors = self._stepper, False, None
-        self._scheduler_is_users = not all(map(_is_known, schedulers_in(self._state.scheduler)))
+        is_users = not all(map(_is_known, schedulers_in(self._state.scheduler)))
+        self._scheduler_is_users = any(self._hosts.all_max([is_users]))
         why = unsupported(self._state.optimizers.values())
-        if stepper.accumulate > 1 and _function_of(stepper.hooks.owner.update) is not self._update:
+        if stepper.accumulate > 1 and not stepper.hooks.still_default():
             why = _OWN_UPDATE
+        why = first_reason(self._hosts, why)
         self.needs_sync = why is not None
         if why:
             self._cache.confirm()
@@ -131,7 +141,7 @@ class ReplayedUpdate:
     def _add_to_sums(self, taken: int, batch: Any) -> frozenset[int]:
         """Returns the numbers of the parameters that got a gradient."""
         self._effects.seed(taken)
-        self._stepper.hooks.micro_batch(batch)
+        self._stepper.hooks.backward(self._stepper.hooks.loss(batch))
         used = set()
         for number, (parameter, total) in enumerate(self._sums.items()):
             if parameter.grad is not None:
@@ -171,7 +181,7 @@ class ReplayedUpdate:
                 number = [each.optimizer for each in coming].index(optimizer)
                 step = OptimizerStep.apply if rehearsal else self._step_optimizer
                 with self._effects.reads.paused():
-                    stepped.append((number, step(coming[number], numbers[number])))
+                    stepped.append((number, tuple(step(coming[number], numbers[number]))))
 
             with stepper.rehearsal() if rehearsal else contextlib.nullcontext():
                 result = stepper.compute(lambda: body(batch), step_optimizer)
@@ -206,8 +216,9 @@ class ReplayedUpdate:
         if (step.numbers, step.key) != (expected.numbers, expected.key):
             self._effects.objections.append("it steps an optimizer twice, or changes its settings")
             numbers = torch.tensor(step.numbers).to(self._device.torch_device)
-        parameters = step.apply(numbers)
-        step.keep_new_state()
+        operands = step.apply(numbers)
+        parameters = tuple(operands)
+        step.keep_new_state(operands)
         step.advance(parameters)
         self._cache.one_off |= len(OptimizerStep(optimizer).tensors) > len(step.tensors)
         return parameters
@@ -225,10 +236,6 @@ class ReplayedUpdate:
         for step in coming:
             tensors += step.tensors
         return tensors, (bytes(modes), len(tensors))
-
-
-def _function_of(method: Any) -> Any:
-    return getattr(method, "__func__", method)
 
 
 def _is_known(scheduler: Any) -> bool:

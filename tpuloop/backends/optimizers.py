@@ -4,8 +4,8 @@ torch's own steps bake the rate and the bias corrections in as Python numbers. T
 optimizer object and the same state, so checkpoints move freely between the two.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +16,16 @@ _FLAGS = ("maximize", "amsgrad", "nesterov", "decoupled_weight_decay", "weight_d
 _ONE = torch.ones((), device="cpu")
 
 
-def unsupported(optimizers: Iterable[Optimizer]) -> str | None:
+def unsupported(optimizers: Iterable[Optimizer], own_hooks: Collection[Any] = ()) -> str | None:
+    """`own_hooks` are hooks on all optimizers that need not run."""
     for optimizer in optimizers:
         kind = type(optimizer)
         if kind not in (Adam, AdamW, SGD):
-            return f"it uses {kind.__name__}, and only Adam, AdamW and SGD can be replayed"
+            return f"it uses {kind.__name__}, and only Adam, AdamW and SGD can be put in a graph"
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return "its optimizer has hooks"
-        if _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
+        hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+        if any(hook not in own_hooks for hook in hooks):
             return "there is a hook on all optimizers"
         if not _is_torchs(optimizer.step):
             return "its optimizer's step() has been wrapped or replaced"
@@ -44,6 +46,16 @@ def _is_torchs(function: Any) -> bool:
     return module.startswith("torch.") and (inner is None or _is_torchs(inner))
 
 
+class Operand(NamedTuple):
+    """One parameter's part in a step. None of its Python values changes as the rate does."""
+
+    parameter: Tensor
+    grad: Tensor
+    state: dict[str, Any]  # without the count of steps, which is on the host
+    flags: dict[str, bool]
+    row: int  # where its numbers start
+
+
 class OptimizerStep:
     """One coming step of an optimizer: its `numbers`, and a `key` for all else that shapes it."""
 
@@ -51,13 +63,14 @@ class OptimizerStep:
         self.optimizer = optimizer
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []  # the state that is on the device
-        # Each parameter, with its group and its state as they are now:
+        # Each parameter, with its group's flags and its state as they are now:
         self._members: list[tuple[Tensor, dict[str, Any], dict[str, Any]]] = []
         self._rows: list[int] = []  # where each parameter's numbers start
         is_sgd = type(optimizer) is SGD
         shape: list[object] = []
-        for group in map(dict, optimizer.param_groups):
-            shape += [bool(group.get(flag)) for flag in _FLAGS]
+        for group in optimizer.param_groups:
+            flags = {flag: bool(group.get(flag)) for flag in _FLAGS} | {"sgd": is_sgd}
+            shape += flags.values()
             rows: dict[float, int] = {}  # parameters that have taken as many steps share numbers
             for parameter in group["params"]:
                 state = dict(optimizer.state.get(parameter, ()))
@@ -66,29 +79,35 @@ class OptimizerStep:
                 if count not in rows:
                     rows[count] = len(self.numbers)
                     self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, count)
-                self._members.append((parameter, group, state))
+                self._members.append((parameter, flags, state))
                 self._rows.append(rows[count])
                 self.tensors += [t for t in state.values() if t is not counter and t is not None]
         self.key = (*shape, *self._rows, len(self.tensors))
 
     @torch.no_grad()
-    def apply(self, numbers: Tensor) -> tuple[int, ...]:
-        """Trace the step. Returns which parameters took part, for `advance`."""
-        update = _sgd if type(self.optimizer) is SGD else _adam
-        scalars = numbers.unbind()
-        stepped = []
-        for number, (parameter, group, state) in enumerate(self._members):
-            if parameter.grad is not None:
-                grad = -parameter.grad if group["maximize"] else parameter.grad
-                update(parameter, grad, state, group, scalars[self._rows[number] :])
-                stepped.append(number)
-        return tuple(stepped)
+    def apply(self, numbers: Tensor) -> dict[int, Operand]:
+        """Trace the step. Returns the operands, whose numbers `advance` takes."""
+        operands = self.operands()
+        update_all(list(operands.values()), numbers)
+        return operands
 
-    def keep_new_state(self) -> None:
-        """Hand the optimizer the state that `apply` has made for a parameter's first step."""
-        for parameter, _, state in self._members:
-            if state:
-                self.optimizer.state[parameter].update(state)
+    def operands(self) -> dict[int, Operand]:
+        """For each parameter that has a gradient, by its number."""
+        is_sgd, operands = type(self.optimizer) is SGD, {}
+        for number, (parameter, flags, state) in enumerate(self._members):
+            if parameter.grad is not None:
+                if not (state or is_sgd):
+                    state |= _first_adam_state(parameter, flags)
+                moments = {name: value for name, value in state.items() if name != "step"}
+                row = self._rows[number]
+                operands[number] = Operand(parameter, parameter.grad, moments, flags, row)
+        return operands
+
+    def keep_new_state(self, operands: Mapping[int, Operand]) -> None:
+        """Hand the optimizer the state that was made for a parameter's first step."""
+        for number, operand in operands.items():
+            if state := self._members[number][2] | operand.state:
+                self.optimizer.state[operand.parameter].update(state)
 
     def advance(self, stepped: tuple[int, ...]) -> None:
         """The host's part of the step, which a replay needs too."""
@@ -96,6 +115,18 @@ class OptimizerStep:
         if type(self.optimizer) is not SGD and stepped:
             counters = [self._members[number][2]["step"] for number in stepped]
             torch._foreach_add_(counters, [_ONE] * len(counters))
+
+
+def update_all(operands: list[Operand], numbers: Tensor) -> None:
+    scalars = numbers.unbind()
+    for parameter, grad, state, flags, row in operands:
+        update = _sgd if flags["sgd"] else _adam
+        update(parameter, -grad if flags["maximize"] else grad, state, flags, scalars[row:])
+
+
+def _first_adam_state(parameter: Tensor, flags: dict[str, bool]) -> dict[str, Tensor]:
+    names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * flags["amsgrad"]
+    return {"step": torch.tensor(0.0)} | {name: torch.zeros_like(parameter) for name in names}
 
 
 def _adam_numbers(group: dict[str, Any], steps_taken: float) -> list[float]:
@@ -107,22 +138,16 @@ def _adam_numbers(group: dict[str, Any], steps_taken: float) -> list[float]:
     return [decay, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], size]
 
 
-def _adam(parameter: Tensor, grad: Tensor, state: Any, group: Any, numbers: Any) -> None:
+def _adam(parameter: Tensor, grad: Tensor, state: Any, flags: Any, numbers: Any) -> None:
     decay, rest1, beta2, rest2, correction, eps, size, *_ = numbers
-    if not state:
-        state["step"] = torch.tensor(0.0)
-        state["exp_avg"] = torch.zeros_like(parameter)
-        state["exp_avg_sq"] = torch.zeros_like(parameter)
-        if group["amsgrad"]:
-            state["max_exp_avg_sq"] = torch.zeros_like(parameter)
-    if group["weight_decay"] and group["decoupled_weight_decay"]:
+    if flags["weight_decay"] and flags["decoupled_weight_decay"]:
         parameter.mul_(decay)
-    elif group["weight_decay"]:
+    elif flags["weight_decay"]:
         grad = grad + decay * parameter
     mean, square = state["exp_avg"], state["exp_avg_sq"]
     mean.add_(rest1 * (grad - mean))
     square.mul_(beta2).add_(rest2 * grad * grad)
-    if group["amsgrad"]:
+    if flags["amsgrad"]:
         square = state["max_exp_avg_sq"].copy_(torch.maximum(state["max_exp_avg_sq"], square))
     parameter.add_(size * mean / (square.sqrt() / correction + eps))
 
@@ -132,14 +157,14 @@ def _sgd_numbers(group: dict[str, Any]) -> list[float]:
     return [float(value) for value in values]
 
 
-def _sgd(parameter: Tensor, grad: Tensor, state: Any, group: Any, numbers: Any) -> None:
+def _sgd(parameter: Tensor, grad: Tensor, state: Any, flags: Any, numbers: Any) -> None:
     size, decay, momentum, share, *_ = numbers
-    if group["weight_decay"]:
+    if flags["weight_decay"]:
         grad = grad + decay * parameter
-    if group["momentum"]:
+    if flags["momentum"]:
         if state.get("momentum_buffer") is None:
             velocity = state["momentum_buffer"] = torch.zeros_like(parameter).add_(grad)
         else:
             velocity = state["momentum_buffer"].mul_(momentum).add_(share * grad)
-        grad = grad + momentum * velocity if group["nesterov"] else velocity
+        grad = grad + momentum * velocity if flags["nesterov"] else velocity
     parameter.add_(size * grad)

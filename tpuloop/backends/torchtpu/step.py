@@ -1,0 +1,125 @@
+"""`train.compile` on TorchTPU: a graph for the loss, and one for the clipping with the optimizer.
+
+Compiled code does not round as eager code does. So what is compiled follows from the job, and
+never from what this launch has seen. A resume depends on that.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tpuloop.backends.compiler import Stepper
+from tpuloop.backends.device import Say
+from tpuloop.backends.optimizers import Operand, OptimizerStep, unsupported, update_all
+from tpuloop.data.watch import Watch
+from tpuloop.errors import Error
+from tpuloop.state import State, parameters_of
+from tpuloop.trees import Packed
+
+_OPTIONS: Any = {"backend": "tpu", "dynamic": False}
+_CONSTANT = "self.config", "self.state.config", "self.state.total_steps", "self.state.known_steps"
+
+
+class CompiledUpdate:
+    needs_sync = False
+
+    def __init__(self, stepper: Stepper, state: State, device: torch.device, say: Say) -> None:
+        self._stepper, self._device, self._say = stepper, device, say
+        self._said: set[str] = set()
+        self._clip_and_update = torch.compile(_clip_and_update, **_OPTIONS)
+        # Shards need a collective for their norm. A user's update may look at clipped gradients.
+        self._clips = stepper.hooks.is_default and not stepper.shards
+        self._loss: Callable[[Any], Any] | None = None
+        if why := _why_not_the_loss(stepper, state):
+            say(f"train.compile: the model is compiled, but not the loss, because {why}.")
+            for module in state.placed:
+                module.compile(**_OPTIONS)
+        else:
+            self._loss = torch.compile(stepper.hooks.loss, **_OPTIONS)
+
+    def run(self, micro_batches: list[Packed]) -> None:
+        update = self._update if self._loss and self._stepper.hooks.still_default() else None
+        try:
+            self._stepper.run(micro_batches, update, self._step_optimizer, self._clips)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            why = str(error.inner_exception).strip().partition("\n")[0]
+            raise Error(
+                f"TorchTPU could not compile the step ({why}). Set train.compile=false, or keep "
+                "that part out of the graph with torch.compiler.disable."
+            ) from error
+
+    def after_user_code(self) -> None:
+        """Dynamo's guards notice what hooks have changed."""
+
+    def confirm(self) -> None:
+        """The guards have confirmed every step."""
+
+    def _update(self, batches: Sequence[Any]) -> None:
+        assert self._loss is not None
+        for batch in batches:
+            self._stepper.hooks.backward(self._loss(batch))
+        self._stepper.hooks.optimizer_step()
+
+    @torch.no_grad()
+    def _step_optimizer(self, optimizer: Optimizer) -> None:
+        max_norm = self._stepper.clip_norm if self._clips else None
+        parameters = parameters_of(optimizer)
+        if why := unsupported([optimizer], self._stepper.own_hooks):
+            self._say_once(f"train.compile: the optimizer is not compiled, because {why}.")
+            if max_norm:
+                nn.utils.clip_grad_norm_(parameters, max_norm)
+            optimizer.step()
+            return
+        step = OptimizerStep(optimizer)
+        if operands := step.operands():
+            numbers = torch.tensor(step.numbers, device="cpu").to(self._device, non_blocking=True)
+            if not self._stepper.shards:
+                self._clip_and_update(list(operands.values()), numbers, max_norm)
+            elif any(each.flags["momentum"] and not each.state for each in operands.values()):
+                update_all(list(operands.values()), numbers)  # its new state must be sharded too
+            else:
+                self._clip_and_update(list(map(_own_shards, operands.values())), numbers, None)
+        step.keep_new_state(operands)
+        step.advance(tuple(operands))
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text)
+
+
+def _clip_and_update(operands: list[Operand], numbers: Tensor, max_norm: float | None) -> None:
+    if max_norm:
+        norms = [torch.linalg.vector_norm(each.grad, dtype=torch.float32) for each in operands]
+        factor = (max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).clamp(max=1.0)
+        operands = [each._replace(grad=each.grad * factor) for each in operands]
+    update_all(operands, numbers)
+
+
+def _own_shards(operand: Operand) -> Operand:
+    """TorchTPU cannot compile a DTensor whose shards differ in size."""
+
+    def local(tensor: Any) -> Any:
+        return tensor.to_local().detach() if hasattr(tensor, "to_local") else tensor
+
+    state = {name: local(value) for name, value in operand.state.items()}
+    return operand._replace(
+        parameter=local(operand.parameter), grad=local(operand.grad), state=state
+    )
+
+
+def _why_not_the_loss(stepper: Stepper, state: State) -> str | None:
+    """Dynamo would compile all of the model again for each new value of a Python number."""
+    if not stepper.hooks.is_default:
+        return "the engine has its own update()"
+    if stepper.shards:
+        return "it is sharded"
+    modules = set(map(id, state.submodules))
+    for slot in Watch({"self": stepper.hooks.owner}, {"loss"}, opaque=modules).slots:
+        may_change = slot.path.startswith("self.") and not slot.path.startswith(_CONSTANT)
+        if may_change and slot.key[0] not in modules and isinstance(slot.read(), int | float):
+            return f"loss() reads the Python number {slot.path}, which may change"
+    return None
