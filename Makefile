@@ -7,7 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # The locks are constraints: setup.py says what to install, and they say which version.
 TOOLS := requirements/tools.txt
 DEV := requirements/dev.txt
-CURRENT := requirements/current.txt
+XLA28 := requirements/xla28.txt
+TORCHTPU := requirements/torchtpu.txt
+# The tests' rig stands in for libtpu.
+TORCHTPU_NEEDS := --extra torchtpu --extra test requirements/torchtpu.in --no-emit-package libtpu
 
 # Hold every build by pip, the tests' too, to the locked setuptools. Old pips read the first variable
 # for that and new ones the second. Both are split at spaces, hence the URL.
@@ -16,9 +19,9 @@ export PIP_CONSTRAINT := file://$(subst $(SPACE),%20,$(CURDIR))/$(TOOLS)
 export PIP_BUILD_CONSTRAINT := $(PIP_CONSTRAINT)
 
 # uv, because pip's resolver spends many minutes on the bucket clients' pins.
-INSTALL := .venv/bin/uv pip install --quiet --constraints $(DEV) --build-constraints $(TOOLS)
+INSTALL := .venv/bin/uv pip install --quiet --build-constraints $(TOOLS)
 COMPILE := .venv/bin/uv pip compile --quiet --python .venv/bin/python --build-constraints $(TOOLS)
-LOCK := $(COMPILE) --universal --python-version 3.10 --custom-compile-command "make lock"
+LOCK := $(COMPILE) --universal --custom-compile-command "make lock"
 UPGRADE ?= --upgrade
 
 # Makes an environment, and leaves a working one as it is.
@@ -31,26 +34,31 @@ endef
 # Once .venv has everything, it is updated as a whole, so that its parts still fit each other.
 AT_LEAST_DEMO := $(or $(wildcard .venv/installed),.venv/installed-demo)
 
-.PHONY: demo test test-current lint bench storm hunt lock lock-check
+.PHONY: demo test test-xla28 test-torchtpu lint bench storm hunt lock lock-check
 
 demo: $(AT_LEAST_DEMO)
 	.venv/bin/python -m tpuloop.train configs/digits.yaml $$(.venv/bin/python -c \
-		"import importlib.util as u; print('device=xla train.compile=true' * bool(u.find_spec('torch_xla')))")
+		"import importlib.util as u; print('device=xla' * bool(u.find_spec('torch_xla')))")
 
 test: .venv/installed
 	.venv/bin/python -m pytest -n 2 $(ARGS)
 
-# The core tests on a current torch, with no torch_xla. They resume what .venv wrote on XLA.
-test-current: .venv/installed .venv-current/installed
-	TPULOOP_XLA_PYTHON="$(CURDIR)/.venv/bin/python" .venv-current/bin/python -m pytest -n 2 -m "core and not xla" $(ARGS)
+# The XLA tests that tell most about Kaggle's release. ARGS="-m xla" runs them all.
+test-xla28: .venv-xla28/installed
+	.venv-xla28/bin/python -m pytest -n 2 $(or $(ARGS),@tests/xla28.txt)
+
+# The core tests and TorchTPU's own, on Colab's releases. They resume what .venv wrote on XLA.
+test-torchtpu: .venv/installed .venv-torchtpu/installed
+	TPULOOP_REQUIRE_TORCHTPU=1 TPULOOP_XLA_PYTHON="$(CURDIR)/.venv/bin/python" \
+		.venv-torchtpu/bin/python -m pytest -n 2 -m "(core or torchtpu) and not xla" $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/run.py $(ARGS)
+bench: .venv-bench/installed .venv-torchtpu/installed
+	TPULOOP_TORCHTPU_PYTHON="$(CURDIR)/.venv-torchtpu/bin/python" .venv-bench/bin/python benchmarks/run.py $(ARGS)
 
 storm: .venv/installed
 	.venv/bin/python tests/storm.py
@@ -64,9 +72,10 @@ hunt: .venv/installed
 # times never renew one.
 lock:
 	$(install-tools)
-	$(LOCK) $(UPGRADE) requirements/tools.in -o $(TOOLS)
-	$(LOCK) $(UPGRADE) setup.py --extra xla --extra tpu --extra dev -c $(TOOLS) -o $(DEV)
-	$(LOCK) $(UPGRADE) setup.py --extra test requirements/current.in -c $(TOOLS) -o $(CURRENT)
+	$(LOCK) $(UPGRADE) --python-version 3.10 requirements/tools.in -o $(TOOLS)
+	$(LOCK) $(UPGRADE) --python-version 3.10 setup.py --extra xla --extra tpu --extra dev -c $(TOOLS) -o $(DEV)
+	$(LOCK) $(UPGRADE) --python-version 3.10 setup.py --extra test requirements/xla28.in -c $(TOOLS) -o $(XLA28)
+	$(LOCK) $(UPGRADE) --python-version 3.11 setup.py $(TORCHTPU_NEEDS) -c $(TOOLS) -o $(TORCHTPU)
 
 # A constraint cannot hold a package that it does not name, so look for any that a lock lacks.
 define check-lock
@@ -77,25 +86,34 @@ endef
 
 lock-check: $(AT_LEAST_DEMO)
 	$(call check-lock,$(DEV),--extra $(XLA) --extra dev)
-	$(call check-lock,$(CURRENT),--extra test requirements/current.in)
+	$(call check-lock,$(XLA28),--extra test requirements/xla28.in)
+	$(call check-lock,$(TORCHTPU),$(TORCHTPU_NEEDS))
 
 # The XLA extras bring torchvision, which the demo does not use.
 .venv/installed-demo: setup.py $(TOOLS) $(DEV)
 	$(install-tools)
-	echo torchvision | $(INSTALL) --python .venv/bin/python --excludes - -e ".[$(XLA)]" scikit-learn
+	echo torchvision | $(INSTALL) -c $(DEV) --python .venv/bin/python --excludes - -e ".[$(XLA)]" scikit-learn
 	touch $@
 
 .venv/installed: .venv/installed-demo
-	$(INSTALL) --python .venv/bin/python -e ".[$(XLA),dev]"
+	$(INSTALL) -c $(DEV) --python .venv/bin/python -e ".[$(XLA),dev]"
 	touch $@
 
-# pip, so that a CPU build of torch is taken where pip is set up to find one.
-.venv-current/installed: setup.py $(TOOLS) $(CURRENT)
-	$(call venv,.venv-current)
-	.venv-current/bin/python -m pip install --quiet -c $(CURRENT) -r requirements/current.in -e ".[test]"
+# Triton is large, and only GPUs use it.
+.venv-xla28/installed: $(AT_LEAST_DEMO) $(XLA28)
+	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv-xla28
+	echo triton | $(INSTALL) -c $(XLA28) --python .venv-xla28/bin/python --excludes - -r requirements/xla28.in -e ".[test]"
+	touch $@
+
+# This lock is the list to install, since TorchTPU would otherwise bring libtpu.
+# pip, so that torch is taken from where pip is set up to find it.
+.venv-torchtpu/installed: setup.py $(TOOLS) $(TORCHTPU) $(wildcard tests/rig/*.py tests/rig/*.c)
+	$(call venv,.venv-torchtpu)
+	.venv-torchtpu/bin/python -m pip install --quiet --no-compile --no-deps -r $(TORCHTPU) -e .
+	.venv-torchtpu/bin/python tests/rig/install.py
 	touch $@
 
 .venv-bench/installed: $(AT_LEAST_DEMO)
 	$(call venv,.venv-bench)
-	$(INSTALL) --python .venv-bench/bin/python -e ".[xla]" accelerate transformers lightning
+	$(INSTALL) -c $(DEV) --python .venv-bench/bin/python -e ".[xla]" accelerate transformers lightning
 	touch $@

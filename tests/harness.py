@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import json
 import multiprocessing
 import os
@@ -18,6 +18,7 @@ from typing import NamedTuple
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 TIMEOUT = 240
+HAS_RIG = importlib.util.find_spec("tpu_rig") is not None
 
 # No test may reach a cloud metadata server, or anything else outside this machine.
 os.environ.update(
@@ -27,17 +28,27 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0",
     OMP_NUM_THREADS="1",
-    TF_CPP_MIN_LOG_LEVEL="2",
+    TF_CPP_MIN_LOG_LEVEL="3" if HAS_RIG else "2",  # its plugin logs harmless errors
     HF_HUB_OFFLINE="1",
+    PYTHONWARNINGS="ignore:<TorchTpu/Performance/TcMalloc/",
+    TORCH_DEVICE_BACKEND_AUTOLOAD="0",  # TorchTPU is slow to import, so only its tests do
     PYTHONPATH=os.pathsep.join([str(ROOT), str(TESTS)]),
 )
 
+# All of a test run's processes share what TorchTPU has compiled, which saves most of their time.
+TPU_CACHE = Path("/dev/shm/torch_tpu_cache")
+TPU_CACHE /= os.environ.setdefault("TPULOOP_TESTS", f"tpuloop-tests-{os.getpid()}")
+
 import cloudpickle  # noqa: E402
 import psutil  # noqa: E402
+import pytest  # noqa: E402
 import torch  # noqa: E402
 import yaml  # noqa: E402
 
 import tpuloop  # noqa: E402
+
+ON_XLA = pytest.param("xla", marks=pytest.mark.xla)
+ON_TORCHTPU = pytest.param("tpu", marks=pytest.mark.torchtpu)
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
@@ -47,6 +58,7 @@ _forks.set_forkserver_preload(
         "pytest",
         "torch._inductor.fx_passes.post_grad",
         "torch.distributed.fsdp",
+        "torch_tpu",
         "tpuloop.engine",
     ]
 )
@@ -113,11 +125,23 @@ def _enter(work, env, cwd, folder):
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        if "RIG_CHIPS" in env:  # torch was imported before the fork
+            importlib.import_module("tpu_rig").start()
         value = cloudpickle.loads(work)()
     except Exception:
         traceback.print_exc()
         sys.exit(1)
     Path(folder, "value").write_bytes(cloudpickle.dumps(value))
+
+
+def tpu_host(chips=1, **more):
+    """The variables of a process that finds TorchTPU, with that many chips. See tests/rig."""
+    return {
+        "RIG_CHIPS": str(chips),
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
+        "TORCH_TPU_TIER2_COMPILATION_CACHE": TPU_CACHE.name,
+        **more,
+    }
 
 
 def kill_leftovers():
@@ -150,7 +174,7 @@ def isolated(function, *args, env=None):
 
 
 def on(device, function, *args):
-    """Call `function(device, *args)`: here for the CPU, and in a fresh process for XLA."""
+    """Call `function(device, *args)`: here for the CPU, and else in a fresh process."""
     return function(device, *args) if device == "cpu" else isolated(function, device, *args)
 
 

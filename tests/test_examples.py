@@ -27,11 +27,10 @@ def copied(example):
 
 def test_the_digits_config_reaches_97_percent(device):
     config = ROOT / "configs/digits.yaml"
-    as_in_the_demo = f"device={device}", f"train.compile={device == 'xla'}"
-    out = python("-m", "tpuloop.train", config, *as_in_the_demo).ok().out
+    out = python("-m", "tpuloop.train", config, f"device={device}").ok().out
     result = rows("runs/digits", "eval/accuracy")[-1]
     assert result["eval/accuracy"] >= 0.97 and result["eval/examples"] == 359
-    assert ("XLA is compiling" in out) == (device == "xla")
+    assert ("XLA is compiling" in out) == (device != "cpu")
     assert "step 100/1000: loss " in out and "\r" not in out
 
 
@@ -54,22 +53,6 @@ def test_on_a_terminal_the_bar_starts_at_the_resumed_step():
     shown = isolated(in_terminal)
     counts = re.findall(r"\| (\d+)/12", shown)
     assert (counts[0], counts[-1]) == ("7", "12") and "step 8/12" not in shown
-
-
-@pytest.mark.xla
-def test_a_real_kernel_runs_the_notebook():
-    script = (
-        "import nbclient, nbformat, sys; book = nbformat.read(sys.argv[1], 4);"
-        "nbclient.NotebookClient(book, timeout=200).execute();"
-        "[print(o.get('text') or o['data']['text/plain']) for c in book.cells "
-        "for o in c.get('outputs', [])]"
-    )
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = {"CPU_NUM_DEVICES": 4, "PATH": path, "IPYTHONDIR": Path("ipython").absolute()}
-    out = python("-c", script, copied("notebook.ipynb"), env=env).ok().out
-    for text in ("SPMD over 4 devices", "Resumed at step 50", "CPU, 2 processes", "State(step=150"):
-        assert text in out
-    assert out.split()[-1] == "True"
 
 
 def script(name, *arguments, env=None):

@@ -19,6 +19,7 @@ from harness import (
     losses,
     on_ranks,
     rows,
+    tpu_host,
 )
 from safetensors import safe_open
 from torch import nn
@@ -41,11 +42,19 @@ SEVERAL = [
     for name, (settings, *_) in LAYOUTS.items()
     if name not in ("cpu", "xla")
 ]
+ON_TORCHTPU = {
+    "tpu-2": (["device=tpu"], 2, 1),
+    "tpu-2-sharded": (["device=tpu", SHARD], 2, 1),
+    "tpu-2-compiled": (["device=tpu", "train.compile=auto"], 2, 1),
+    "tpu-2-sharded-compiled": (["device=tpu", SHARD, "train.compile=auto"], 2, 1),
+}
+SEVERAL += [pytest.param(name, marks=pytest.mark.torchtpu) for name in ON_TORCHTPU]
 
 
 def train(layout, name, *overrides, fault="none"):
-    settings, processes, devices = LAYOUTS[layout]
+    settings, processes, devices = (LAYOUTS | ON_TORCHTPU)[layout]
     env = {"CPU_NUM_DEVICES": devices, "FAULT": fault}
+    env |= tpu_host(processes) if layout in ON_TORCHTPU else {}
     return on_ranks(processes, "train", name, *settings, *overrides, env=env)
 
 
@@ -70,7 +79,7 @@ def test_a_killed_run_resumes_bit_identical(layout):
     name = job(engine="test_layouts.Averaged", train__steps=6, **changes)
     train(layout, name, "run_dir=straight").ok()
     settings = "checkpoint.every_steps=3", "eval.every_steps=2", "data.workers=1"
-    last_rank = LAYOUTS[layout][1] - 1
+    last_rank = (LAYOUTS | ON_TORCHTPU)[layout][1] - 1
     assert train(layout, name, *settings, fault=f"kill step 5 {last_rank}").code == -signal.SIGKILL
     out = train(layout, name).ok().out
     assert out.count("Resumed at step 3 ") == 1 and "bit-identical" in out

@@ -135,7 +135,7 @@ class Lookup(nn.Embedding):
 def test_every_torch_optimizer_trains_and_resumes_exactly(device):
     def check(device):
         for name in OPTIMIZERS:
-            if name == "SparseAdam" and device == "xla":  # XLA has no sparse tensors
+            if name == "SparseAdam" and device != "cpu":  # TPUs have no sparse tensors
                 continue
             model = {"_target_": "torch.nn.Linear", "_args_": [6, 3, False]}
             if name == "SparseAdam":

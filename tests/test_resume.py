@@ -199,7 +199,7 @@ def test_optimizer_state_keeps_a_dtype_of_its_own():
 
 
 def test_a_checkpoint_written_on_xla_opens_and_resumes_without_torch_xla():
-    """`make test-current` runs this on a torch that has no torch_xla at all."""
+    """`make test-torchtpu` runs this on a torch that has no torch_xla at all."""
     writer = os.environ.get("TPULOOP_XLA_PYTHON", sys.executable)
     if execute(writer, "-c", "import importlib.metadata as m; m.version('torch_xla')").wait().code:
         assert not os.environ.get("TPULOOP_REQUIRE_XLA")

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 
 import jobs
@@ -99,3 +100,30 @@ def test_a_logged_time_and_a_packed_mixture_of_streams_pass():
     changes = {**jobs.TOKENS, "data__train": {"_target_": "test_verify.packed_mixture"}}
     result = cli("verify", job(engine="test_verify.Timed", **changes), "--steps", 4).ok()
     assert "OK: steps 1 to 4" in result.out and "clock" in result.out
+
+
+class WrongOnDevice(jobs.Job):
+    """Has the right loss everywhere, and off the CPU twice the right gradient."""
+
+    def loss(self, batch):
+        loss = super().loss(batch)
+        return loss if self.device.type == "cpu" else 2 * loss - loss.detach()
+
+
+@pytest.mark.parametrize(
+    ("device", "engine"),
+    [
+        pytest.param("xla", "test_verify.WrongOnDevice", marks=pytest.mark.xla),
+        pytest.param("tpu", "jobs.Job", marks=pytest.mark.torchtpu),
+    ],
+    indirect=["device"],
+)
+def test_an_accelerators_first_step_is_compared_with_the_cpus(device, engine):
+    name = job(device=device, engine=engine, train__compile="auto", data__eval=None)
+    result = cli("verify", name, "--steps", 3)
+    block = result.out.split("```")[1]
+    assert f"torch_{device} " in block and "kill and resume: bit-identical" in block
+    loss, norm = re.findall(r"first step, (?:loss|gradient norm): .* on the CPU \((.*)\)", block)
+    is_wrong = engine != "jobs.Job"
+    assert loss.startswith("within") and norm.startswith("NOT" if is_wrong else "within")
+    assert result.code == is_wrong and ("FAILED" in result.out) == is_wrong

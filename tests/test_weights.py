@@ -446,6 +446,13 @@ def test_recompute_gives_the_gradients_of_a_plain_call(device):
         if device == "xla":
             Counting(values, "run_dir=replayed", "train.compile=true").fit()
             assert len(calls) == 2 * (12 + 5)
+        if device == "tpu":  # compiled code draws its masks in an order of its own
+            Adapter(
+                {**values, "params": plain}, "run_dir=plain-compiled", "train.compile=true"
+            ).fit()
+            Adapter(values, "run_dir=compiled", "train.compile=true").fit()
+            pair = (tpuloop.load(run)["model"] for run in ("compiled", "plain-compiled"))
+            assert_same(*pair, rtol=0, atol=1e-5)
 
     on(device, train)
     for run in ["run"] + ["replayed"] * (device == "xla"):
