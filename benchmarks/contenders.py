@@ -34,6 +34,8 @@ class Turns:
 
             torch_xla.sync(wait=True)
             torch_xla.core.xla_model.wait_device_ops()
+        elif self.device == "tpu":
+            torch.accelerator.synchronize()
         print(time.perf_counter() - (self.began or 0), file=self.answers)
         line = sys.stdin.readline()
         if not line:
@@ -57,6 +59,8 @@ def hand_written(model, data, batch, device, turn, backend=None):
     forward = torch.compile(model, backend=backend) if backend else model
     while True:
         for inputs, labels in batches:
+            if device == "tpu":
+                inputs, labels = (t.to(device, non_blocking=True) for t in (inputs, labels))
             optimizer.zero_grad()
             F.cross_entropy(forward(inputs), labels).backward()
             optimizer.step()

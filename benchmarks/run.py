@@ -1,4 +1,4 @@
-"""Print the table of docs/performance.md: python run.py [steps] [checkpoints] [agreement]."""
+"""Print the manual's table: python run.py [steps] [torchtpu] [checkpoints] [agreement]."""
 
 import importlib
 import os
@@ -9,7 +9,7 @@ if __name__ == "__main__":
     # The CPU device, and no questions to a cloud's metadata server.
     os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1")
     with tempfile.TemporaryDirectory() as os.environ["BENCH_SCRATCH"]:
-        parts = sys.argv[1:] or ["steps", "checkpoints", "agreement"]
+        parts = sys.argv[1:] or ["steps", "torchtpu", "checkpoints", "agreement"]
         results = [row for part in parts for row in importlib.import_module(part).measure()]
 
     print("\n| what | against | result | target | met |\n|---|---|---|---|---|")

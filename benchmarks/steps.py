@@ -1,6 +1,7 @@
 """Time per step. Live processes take short turns, because the machine's speed drifts."""
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -14,14 +15,15 @@ class Contender:
     def __init__(self, name, workload, device):
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed with the contender)
         command = [
-            sys.executable,
+            os.environ["TPULOOP_TORCHTPU_PYTHON"] if device == "tpu" else sys.executable,
             Path(__file__).with_name("contenders.py"),
             name,
             workload,
             device,
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-        self.process = subprocess.Popen(command, text=True, bufsize=1, **pipes)
+        env = {**os.environ, "RIG_CHIPS": "1"} if device == "tpu" else None  # see tests/rig
+        self.process = subprocess.Popen(command, text=True, bufsize=1, env=env, **pipes)
 
     def warm_up(self):
         self.answer()
