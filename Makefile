@@ -9,8 +9,7 @@ TOOLS := requirements/tools.txt
 DEV := requirements/dev.txt
 XLA28 := requirements/xla28.txt
 TORCHTPU := requirements/torchtpu.txt
-# The tests' rig stands in for libtpu.
-TORCHTPU_NEEDS := --extra torchtpu --extra test requirements/torchtpu.in --no-emit-package libtpu
+TORCHTPU_NEEDS := --extra torchtpu --extra test requirements/torchtpu.in --excludes requirements/torchtpu.excludes
 
 # Hold every build by pip, the tests' too, to the locked setuptools. Old pips read the first variable
 # for that and new ones the second. Both are split at spaces, hence the URL.
