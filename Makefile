@@ -98,10 +98,9 @@ lock-check: $(AT_LEAST_DEMO)
 	$(INSTALL) -c $(DEV) --python .venv/bin/python -e ".[$(XLA),dev]"
 	touch $@
 
-# Triton is large, and only GPUs use it.
 .venv-xla28/installed: $(AT_LEAST_DEMO) $(XLA28)
 	.venv/bin/uv venv --quiet --allow-existing --python .venv/bin/python .venv-xla28
-	echo triton | $(INSTALL) -c $(XLA28) --python .venv-xla28/bin/python --excludes - -r requirements/xla28.in -e ".[test]"
+	$(INSTALL) -c $(XLA28) --python .venv-xla28/bin/python -r requirements/xla28.in -e ".[test]"
 	touch $@
 
 # This lock is the list to install, since TorchTPU would otherwise bring libtpu.
