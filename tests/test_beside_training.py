@@ -299,7 +299,7 @@ def torch_settings():
     return [
         torch.get_float32_matmul_precision(),
         backends.cuda.matmul.allow_tf32,
-        backends.mkldnn.matmul.fp32_precision,
+        *([backends.mkldnn.matmul.fp32_precision] if torch.__version__ >= "2.9" else []),
         backends.cudnn.allow_tf32,
         backends.cudnn.enabled,
         backends.mkldnn.enabled,

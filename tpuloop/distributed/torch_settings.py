@@ -84,7 +84,8 @@ def _settings() -> Iterator[tuple[str, Setting]]:
             yield getter, (getattr(native, getter), getattr(native, setter))
 
     particular = itertools.product(["cuda", "mkldnn"], ["all", "matmul", "conv", "rnn"])
-    for key in [("generic", "all"), *particular]:
+    keys = [("generic", "all"), *particular]
+    for key in keys if hasattr(native, "_get_fp32_precision_getter") else []:  # since torch 2.9
         get = functools.partial(native._get_fp32_precision_getter, *key)
         yield ".".join(key), (get, functools.partial(native._set_fp32_precision_setter, *key))
 
