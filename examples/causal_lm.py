@@ -22,7 +22,13 @@ CONFIG = {
     "data": {"batch_size": 8, "collate": {"_target_": "tpuloop.PadCollate", "lengths": [128]}},
     "optimizer": {"_target_": "torch.optim.AdamW", "lr": 1e-4, "weight_decay": 0.01},
     "scheduler": {"_target_": "tpuloop.WarmupDecay", "warmup_steps": 10},
-    "train": {"steps": 200, "accumulate": 2, "clip_norm": 1.0, "precision": "bf16"},
+    "train": {
+        "steps": 200,
+        "accumulate": 2,
+        "clip_norm": 1.0,
+        "precision": "bf16",
+        "compile": "auto",
+    },
     "eval": {"every_steps": 50, "best": "eval/loss"},
     "params": {"model": "distilbert/distilgpt2", "text": None, "length": 128, "held_out": 0.05},
 }

@@ -24,7 +24,7 @@ def run_cells(device):
         content = message["content"]
         text = content.get("text") or content.get("data", {}).get("text/plain", "")
         shown[-1] += text + content.get("ename", "") + content.get("evalue", "")
-        if len(shown) == 3 and re.search(r"\| +[1-9]\d*/1000", text) and not interrupts:
+        if len(shown) == 3 and re.search(r"(\| +|step )[1-9]\d*/1000", text) and not interrupts:
             interrupts.append(manager.interrupt_kernel())
 
     interrupts = []

@@ -118,12 +118,14 @@ class Writing(tpuloop.Engine):
 def check_save_extras(rank):
     import torch_xla.core.xla_model as xm
 
-    engine = Writing(pod_job("extras", parallel__shard=True))
+    engine = Writing(pod_job("extras"))  # not sharded: here both hosts would write every shard
     engine.write = lambda model: (repr(model), model.head.weight.shape, model.state_dict())
-    model = engine.fit().model
+    engine.fit()
     assert [path.read_text() for path in Path("extras").rglob("note.txt")] == ["written"]
 
     layout, whole = open_layout("xla", True, Group()), torch.ones(3).to("xla")
+    model = jobs.Net(width=8)
+    layout.place(model)
     for read in (
         lambda: torch.save(model.state_dict(), io.BytesIO()),
         lambda: xm.save(model.state_dict(), io.BytesIO()),
@@ -136,6 +138,7 @@ def check_save_extras(rank):
             read()
     with layout.on_one_rank("hook"):
         assert whole.tolist() == [1, 1, 1]
+        engine.write(model)
 
 
 class Lopsided(tpuloop.Engine):
