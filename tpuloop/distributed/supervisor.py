@@ -162,9 +162,10 @@ def _death(rank: int, code: int, signals: Signals) -> BaseException:
 
 def _packed(work: Callable[[], object]) -> IO[bytes]:
     """cloudpickle sends a class from a notebook or a script whole, so ranks need not import it."""
+    settings = torch_settings.read()
     file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     try:
-        cloudpickle.dump((torch_settings.read(), work), file)
+        cloudpickle.dump((settings, work), file)
     except Exception as error:
         file.close()
         raise ConfigError(

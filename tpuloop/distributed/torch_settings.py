@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.backends.opt_einsum
 
 Setting = tuple[Callable[[], Any], Callable[..., object]]  # how to get it, and how to set it
 
