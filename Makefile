@@ -42,7 +42,7 @@ demo: $(AT_LEAST_DEMO)
 test: .venv/installed
 	.venv/bin/python -m pytest -n 2 $(ARGS)
 
-# The XLA tests that tell most about Kaggle's release. ARGS="-m xla" runs them all.
+# The tests that tell most about Kaggle's release. ARGS="-m xla" runs all for XLA.
 test-xla28: .venv-xla28/installed
 	.venv-xla28/bin/python -m pytest -n 2 $(or $(ARGS),@tests/xla28.txt)
 

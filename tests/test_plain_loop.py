@@ -146,7 +146,7 @@ def test_every_torch_optimizer_trains_and_resumes_exactly(device):
             early, late = (tpuloop.load(name, step)["model"]["weight"] for step in (5, 7))
             assert not torch.equal(early, late), name
 
-    assert len(OPTIMIZERS) >= 14
+    assert len(OPTIMIZERS) >= (14 if torch.__version__ >= "2.9" else 13)  # which brought Muon
     on(device, check)
 
 

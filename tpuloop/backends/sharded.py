@@ -80,6 +80,8 @@ class Sharded(Replicated):
                 _replace_host_tensors(unit, self.device.torch_device, moved)
             scalars = {parameter for parameter in module.parameters() if parameter.dim() == 0}
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
+            if self.device.type == "cpu" and torch.__version__ < "2.9":
+                unit.set_force_sum_reduction_for_comms(True)  # its gloo sums when asked to average
             self._lockstep.add(names.get(unit, type(module).__name__), unit)
         for scalar in scalars:
             scalar.data = scalar.data.to(self.device.torch_device)
