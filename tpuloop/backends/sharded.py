@@ -71,7 +71,7 @@ class Sharded(Replicated):
             )
         equalize(module, self.group)
         move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
-        blocks = list(_blocks(module, _uses(module)))
+        blocks: list[Any] = list(_blocks(module, _uses(module)))
         root: Any = _Root(module)
         names = {inner: name for name, inner in module.named_modules()}
         moved: dict[Tensor, Tensor] = {}
