@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from tpuloop.distributed import output
 from tpuloop.distributed.group import Group
-from tpuloop.distributed.signals import Signals
+from tpuloop.distributed.signals import Signals, stopped_by
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import Interrupted
 from tpuloop.process import interactive, warn
 
 
@@ -78,10 +77,8 @@ class Control(Signals):
         return self.signal != 0
 
     def exit_if_signalled(self) -> None:
-        if self.signal == signal.SIGINT and interactive():
-            raise KeyboardInterrupt
         if self.signal:
-            raise Interrupted(self.signal)
+            raise stopped_by(self.signal)
 
 
 def _pass_on(number: signal.Signals) -> None:

@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from tpuloop.distributed import output
+from tpuloop.errors import Interrupted
 from tpuloop.process import STOP_SIGNALS, interactive
 
 _TORCHRUN = (
@@ -92,6 +93,11 @@ _entered: list[Signals] = []
 def pending() -> int:
     """The signal that a loop in this process has had, and has not yet stopped for. Or else 0."""
     return max((each.received for each in _entered[:] if not each._left), default=0)
+
+
+def stopped_by(number: int) -> BaseException:
+    """What `fit()` raises after a signal. At a prompt, Ctrl-C should not end Python."""
+    return KeyboardInterrupt() if number == signal.SIGINT and interactive() else Interrupted(number)
 
 
 def obey_as_first_process() -> None:

@@ -23,8 +23,8 @@ import torch.distributed as dist
 from tpuloop.distributed import output, rendezvous, torch_settings
 from tpuloop.distributed.cluster import Hosts
 from tpuloop.distributed.group import FAILURE, Board
-from tpuloop.distributed.signals import Signals
-from tpuloop.errors import ConfigError, Error, Interrupted, describe
+from tpuloop.distributed.signals import Signals, stopped_by
+from tpuloop.errors import ConfigError, Error, describe
 from tpuloop.process import STOP_SIGNALS, in_notebook, write_line
 
 _PARENT = "TPULOOP_SUPERVISOR"
@@ -69,7 +69,7 @@ def supervise(
         for relay in relays:
             relay.join(1)
     if signals.received:  # too late for the ranks to hear of it
-        raise Interrupted(signals.received)
+        raise stopped_by(signals.received)
 
 
 def _open_store(hosts: Hosts | None, timeout_s: float) -> tuple[dist.Store, Hosts]:
@@ -138,7 +138,7 @@ def _wait(
                 raise _death(number, code or 0, signals)
         if None not in codes:
             if status := max(code or 0 for code in codes):
-                raise Interrupted(status - 128)
+                raise stopped_by(status - 128)
             return
         if signals.received and not forwarded:
             forwarded = True
@@ -153,7 +153,7 @@ def _wait(
 
 def _death(rank: int, code: int, signals: Signals) -> BaseException:
     if -code in STOP_SIGNALS:  # it came before training began
-        return Interrupted(signals.received or -code)
+        return stopped_by(signals.received or -code)
     if code > 0:
         return Error(f"rank {rank} exited with status {code}")
     hint = " (the kernel does that when memory runs out)" if -code == signal.SIGKILL else ""
