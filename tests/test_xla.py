@@ -1,6 +1,7 @@
 """torch_xla's releases, and what SPMD must do with tensors that are spread over chips."""
 
 import ast
+import gc
 import json
 import os
 import sys
@@ -112,6 +113,22 @@ class Summing(tpuloop.Engine):
 
     def after_step(self):
         self.sum.half = self.sum.half + self.state.model.head.weight.detach()
+
+
+def test_no_chip_holds_the_whole_of_a_sharded_parameters_sums_or_state():
+    changes = {"device": "xla", "parallel__shard": True, "model__width": 24, "scheduler": None}
+    values = config(**changes, data__eval=None, train__accumulate=2, train__compile=True)
+
+    def shardings(steps):
+        for state in jobs.Job(values, f"train.steps={steps}").steps():
+            shape = state.model.head.weight.shape
+            live = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+            found = [jobs.is_sharded(t) for t in live if t.is_xla and t.shape == shape]
+        return found
+
+    # The weight, Adam's two moments and the sum of gradients: at a start, and after a resume.
+    for found in isolated(lambda: [shardings(5), shardings(7)], env=FOUR_CHIPS):
+        assert len(found) >= 4 and all(found), found
 
 
 def test_sharded_tensors_are_scored_and_saved_from_their_shards():

@@ -111,6 +111,14 @@ def mark_sharding(tensor: Tensor, sharding: Any) -> None:
     _XLAC._xla_mark_sharding(tensor, sharding)
 
 
+def zeros_sharded_like(tensor: Tensor) -> Tensor:
+    """XLA would give every chip the whole of a plain `zeros_like`."""
+    zeros = torch.zeros_like(tensor)
+    if is_sharded(tensor):
+        mark_sharding(zeros, _XLAC._get_xla_op_sharding(tensor))
+    return zeros
+
+
 def local_shards(tensor: Tensor) -> list[HostSlice]:
     """Each shard of which this process has the first copy, without its padding."""
     _XLAC._xla_wait_device_ops([])  # or it fails on a tensor that is still being computed

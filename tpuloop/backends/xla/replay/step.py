@@ -15,6 +15,7 @@ from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Device, Say
 from tpuloop.backends.optimizers import OptimizerStep, unsupported
 from tpuloop.backends.xla.pod import first_reason
+from tpuloop.backends.xla.private import zeros_sharded_like
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
 from tpuloop.backends.xla.replay.side_effects import SideEffects, schedulers_in
@@ -123,7 +124,7 @@ class ReplayedUpdate:
     def _accumulate(self, micro_batches: list[Packed]) -> Any:
         trained = [parameter for parameter in self._state.parameters if parameter.requires_grad]
         if fresh := [parameter for parameter in trained if parameter not in self._sums]:
-            self._sums |= {parameter: torch.zeros_like(parameter) for parameter in fresh}
+            self._sums |= {parameter: zeros_sharded_like(parameter) for parameter in fresh}
             torch_xla.sync()
 
         losses, logged, used = list[Any](), dict[str, Any](), set[int]()
