@@ -5,6 +5,7 @@ of the model. So the root is a holder of ours, each submodule gathers its weight
 and the loss passes through the holder on its way to `backward`.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -102,7 +103,7 @@ class Sharded(Replicated):
 
     def backward(self, loss: Tensor) -> None:
         for root in self._roots:
-            loss = root(loss.clone)
+            loss = root(functools.partial(loss.mul, 1))  # a copy; TorchTPU's clone() would warn
         loss.backward()
 
     def leaves(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
