@@ -119,6 +119,34 @@ def test_a_compiled_run_resumes_bit_identical_and_says_what_it_leaves_out(change
     assert_same_run("straight", "run")
 
 
+class Recomputes(jobs.Net):
+    def __init__(self, recomputes):
+        super().__init__()
+        self.recomputes = recomputes
+
+    def forward(self, x):
+        return self.head(tpuloop.recompute(self.blocks, x) if self.recomputes else self.blocks(x))
+
+
+def test_recompute_in_a_sharded_and_compiled_model_is_right_and_quiet():
+    """Each gather breaks the graph, so the recomputed part runs eagerly inside compiled code."""
+    model = {"_target_": "test_torchtpu.Recomputes", "recomputes": True}
+    name = job(**COMPILED, model=model, parallel__processes="auto", parallel__shard=True)
+    short = name, "data.eval=null", "train.steps=6"
+    result = cli("train", *short, env=tpu_host(2, TORCH_LOGS="recompiles")).ok()
+    assert "Recompiling function recompute" not in result.err
+    assert "warning:" not in result.err and "non-leaf" not in result.err
+    cli(
+        "train",
+        *short,
+        "model.recomputes=false",
+        "train.compile=false",
+        "run_dir=plain",
+        env=tpu_host(2),
+    ).ok()
+    assert_same(tpuloop.load("run")["model"], tpuloop.load("plain")["model"], rtol=0, atol=1e-5)
+
+
 class Reads(jobs.Job):
     def after_step(self):
         self.state.model.head.bias.tolist()

@@ -8,7 +8,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from tpuloop.trees import Outline, Packed, pack
+from tpuloop.trees import Outline, Packed, pack, tensors_in
 
 T = TypeVar("T")
 
@@ -20,15 +20,20 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    arguments = pack((args, kwargs))
-    if any(tensor.device.type == "xla" for tensor in arguments.tensors):
-        return _recompute_on_xla(function, arguments)
+    devices = [tensor.device.type for tensor in tensors_in((args, kwargs))]
+    if "xla" in devices:  # only here: pack() reads ids, and Dynamo compiles again for each new one
+        return _recompute_on_xla(function, pack((args, kwargs)))
     options: dict[str, Any] = {"use_reentrant": False}
-    if any(tensor.device.type == "tpu" for tensor in arguments.tensors):
-        options["context_fn"] = _keep_draws if torch.compiler.is_compiling() else _repeat_draws
+    if "tpu" in devices:
+        options["context_fn"] = _same_draws
     return torch.utils.checkpoint.checkpoint(
         lambda *positional: function(*positional, **kwargs), *args, **options
     )
+
+
+def _same_draws() -> tuple[Any, Any]:
+    """Chosen this late because a function with a graph break in it runs eagerly after all."""
+    return _keep_draws() if torch.compiler.is_compiling() else _repeat_draws()
 
 
 def _keep_draws() -> tuple[Any, Any]:
