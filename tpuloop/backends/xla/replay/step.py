@@ -136,8 +136,8 @@ class ReplayedUpdate:
             used |= with_gradients
         weights = pack([record._replace(values={}) for record in losses])
         step = functools.partial(self._step_from_sums, sorted(used))
-        self._run(("update", *sorted(used)), step, weights)
-        return scalars._replace(losses=losses, logged=logged)
+        scalars, _ = self._run(("update", *sorted(used)), step, weights)
+        return scalars._replace(losses=losses, logged=logged | scalars.logged)
 
     def _add_to_sums(self, taken: int, batch: Any) -> frozenset[int]:
         """Returns the numbers of the parameters that got a gradient."""
