@@ -264,6 +264,26 @@ class LogsTheRate(Tunable):
         self.log(rate=optimizer.param_groups[0]["lr"])
 
 
+class ReducesWeights(Tunable):
+    def loss(self, batch):
+        weight = self.state.model.head.weight
+        return super().loss(batch) + 0.01 * (weight.norm() + weight.sum() + weight.mean())
+
+
+@torch.no_grad()
+def _set_weights(engine):
+    weight = engine.state.model.head.weight
+    weight.copy_(weight.cpu() / 2)
+
+
+def test_a_step_that_reduces_its_weights_replays_wherever_they_came_from():
+    def run():
+        assert assert_as_traced(at(step_19=_set_weights), "penalty", ReducesWeights) == ""
+        assert TRACES[:3] == [1, 2, 3] and 10 not in TRACES
+
+    isolated(run)
+
+
 def test_only_what_the_step_reads_costs_a_trace_and_constant_change_is_said_once():
     def run():
         assert assert_as_traced(_count_and_move_tensors, "unread") == ""
@@ -280,6 +300,8 @@ def test_only_what_the_step_reads_costs_a_trace_and_constant_change_is_said_once
         decay = {"_target_": "tpuloop.WarmupDecay"}
         assert assert_as_traced(at(), "groups", LooksAtGroups, scheduler=decay) == ""
         assert TRACES == [1, 2, 3, 4, STEPS]
+        assert assert_as_traced(at(), "sums", LooksAtGroups, train__accumulate=2) == ""
+        assert "train/size" in rows("sums")[-1]
         drop = {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 10}
         assert assert_as_traced(at(), "rate", LogsTheRate, scheduler=drop) == ""
 

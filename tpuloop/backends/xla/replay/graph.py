@@ -89,6 +89,7 @@ class Trace:
     ) -> None:
         self._work, self._device = work, device
         inputs = private.on_device(work.inputs, device)
+        _forget_origins(work.state)
         _separate_scalars(work.state, device)
         buffers = private.buffers(work.state + inputs)
         self._ids = [private.tensor_id(tensor) for tensor in work.state]
@@ -158,6 +159,18 @@ class Trace:
 def _may_be_shared(tensor: Tensor) -> bool:
     """XLA keeps one buffer for all single numbers of equal value, Python's own among them."""
     return tensor.numel() == 1
+
+
+def _forget_origins(state: list[Tensor]) -> None:
+    """Make each like a replay's output, which has no note of its type.
+
+    Reductions hash that note, so a graph's name would depend on where its inputs came from.
+    """
+    for tensor in state:
+        if tensor.numel() > 1 and not tensor._is_view():
+            twin = private.twin(tensor)
+            if twin.dtype == tensor.dtype:  # a TPU stores some types as others
+                overwrite([tensor], [twin])
 
 
 def _separate_scalars(state: list[Tensor], device: torch.device) -> None:
