@@ -81,6 +81,26 @@ def test_compile_equals_eager_launches_little_and_compiles_nothing_after_warm_up
     assert "Training on TorchTPU (TPU), where fp32 products are really bf16" in result.out
 
 
+class Normed(jobs.Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.LayerNorm(9))
+
+
+def test_layer_norm_takes_a_bf16_input_beside_fp32_weights():
+    def run():
+        changes = {"model": {"_target_": "test_torchtpu.Normed"}, "train__steps": 3}
+        changes |= {"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.1}, "scheduler": None}
+        fit("run_dir=cpu", **changes)
+        for compiled in (False, True):
+            bf16 = "device=tpu", "train.precision=bf16", f"train.compile={compiled}"
+            fit(f"run_dir=tpu-{compiled}", *bf16, **changes)
+            pair = tpuloop.load(f"tpu-{compiled}")["model"], tpuloop.load("cpu")["model"]
+            assert_same(*pair, rtol=0, atol=3e-3)
+
+    on_tpu(run)
+
+
 class Logs(jobs.Job):
     def loss(self, batch):
         loss = super().loss(batch)
