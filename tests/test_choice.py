@@ -165,6 +165,7 @@ ONLY_XLA = frozenset({"torch_xla"})
         ("cuda:0", 2, Host({}, gpus=2), "is one chip"),
         ("cpu", 2, Host(torchrun(1, 4)), "torchrun started 4 on this host"),
         ("cpu", 1, Host({"RANK": "one", "WORLD_SIZE": "2"}), "RANK should be a number, not 'one'"),
+        ("cpu", 1, Host({"RANK": "2", "WORLD_SIZE": "2"}), "RANK goes from 0 to 1, not to 2"),
     ],
 )
 def test_what_cannot_work_is_refused_with_its_cause(device, processes, host, message):

@@ -42,6 +42,8 @@ def place(env: Environment) -> Place:
     local_rank = _number(env, *ranks, default=0)
     local_size = _number(env, *sizes, default=local_rank + 1)
     rank = _number(env, "RANK", default=0) if size > 1 else 0
+    if size > 1 and not 0 <= rank < size:
+        raise ConfigError(f"with WORLD_SIZE={size}, RANK goes from 0 to {size - 1}, not to {rank}")
     has_own_chip = size > 1 and ("LOCAL_RANK" in env or local_size > 1)
     return Place(rank, size, local_rank, local_size, has_own_chip)
 
