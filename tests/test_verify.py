@@ -44,7 +44,8 @@ def private(seed):
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
-    result = cli("verify", job(), f"parallel.processes={processes}", "--steps", 4).ok()
+    result = cli("verify", job(), "--steps", 4, f"parallel.processes={processes}").ok()
+    assert ("2 " in result.out.partition("Checked on CPU")[2]) == (processes == 2)
     assert "OK: steps 1 to 4 are bit-identical" in result.out and "Not restored" not in result.out
     assert os.listdir() == ["job.yaml"]
 

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tpuloop
 from tpuloop.distributed import output
@@ -29,7 +30,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    options = _options(arguments)
     try:
         command = importlib.import_module(f"tpuloop.cli.{options.pop('command')}")
         return command.run(**options)
@@ -41,6 +42,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _options(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """argparse leaves over any override that comes after a flag."""
+    known, rest = _parser().parse_known_args(arguments)
+    if "overrides" not in known or any(each.startswith("-") for each in rest):
+        return vars(_parser().parse_args(arguments))
+    return vars(known) | {"overrides": known.overrides + rest}
 
 
 def _parser() -> argparse.ArgumentParser:

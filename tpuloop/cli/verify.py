@@ -32,6 +32,7 @@ def run(config: str, overrides: list[str], steps: int, skip_cpu: bool = False) -
         status = _check_resume(launch, straight)
         setup = next(iter(straight.values()))["setup"]
         if setup["device"] == "cpu":
+            print(f"Checked on {setup['layout']}.")
             return status
         lines, is_wrong = ["not compared with the CPU, as asked"], False
         if not skip_cpu:
