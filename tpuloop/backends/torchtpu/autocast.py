@@ -18,7 +18,7 @@ def mend_layer_norm() -> torch.library.Library:
 
 
 def _layer_norm(
-    input: Tensor, shape: Sequence[int], weight: Any = None, bias: Any = None, *rest: Any
+    input: Any, shape: Sequence[int], weight: Any = None, bias: Any = None, *rest: Any
 ) -> Tensor:
     """Mixed types are computed in fp32, as on CUDA."""
     tensors = [input, weight, bias]
