@@ -19,9 +19,14 @@ def buffers(tensors: list[Tensor]) -> list[int]:
     return _XLAC._get_tensors_handle(tensors)
 
 
+def _device_data(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
+    _XLAC._xla_wait_device_ops([])  # or it crashes on a tensor that is still being computed
+    return _XLAC._get_tensors_xla_device_data_node(tensors)
+
+
 def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
     """The device data that `outputs` are computed from, with its buffer, or None for a seed."""
-    ids, values = _XLAC._get_tensors_xla_device_data_node(outputs)
+    ids, values = _device_data(outputs)
     seed = _XLAC._get_seed_info_id()
     found = zip(ids, buffers(values), values, strict=True)
     return [(None if id_ == seed else buffer, value) for id_, buffer, value in found]
@@ -29,7 +34,7 @@ def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
 
 def twin(tensor: Tensor) -> Tensor:
     """Another tensor in the same memory, which does not follow changes to the first."""
-    _, (value,) = _XLAC._get_tensors_xla_device_data_node([tensor])
+    _, (value,) = _device_data([tensor])
     return value
 
 
