@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
@@ -14,6 +14,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -51,18 +52,33 @@ ON_XLA = pytest.param("xla", marks=pytest.mark.xla)
 ON_TORCHTPU = pytest.param("tpu", marks=pytest.mark.torchtpu)
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        "harness",
-        "jobs",
-        "pytest",
-        "torch._inductor.fx_passes.post_grad",
-        "torch.distributed.fsdp",
-        "torch_tpu",
-        "tpuloop.engine",
-    ]
-)
+_PRELOAD = [
+    "harness",
+    "jobs",
+    "pytest",
+    "torch._inductor.fx_passes.post_grad",
+    "torch.distributed.fsdp",
+    "torch_tpu",
+    "tpuloop.engine",
+]
+_forks.set_forkserver_preload(_PRELOAD)
 _started = []
+
+# A process with these variables forks from a second server, which has imported Transformers too.
+HF = {"TESTS_USE_TRANSFORMERS": "1", "USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_hf_server = multiprocessing.forkserver.ForkServer()
+_hf_server.set_forkserver_preload([*_PRELOAD, "hf_jobs"])
+
+
+@contextlib.contextmanager
+def _from_hf_server():
+    connect = _hf_server.connect_to_new_process
+    with (
+        mock.patch.dict(os.environ, {**HF, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}),
+        mock.patch("multiprocessing.forkserver.connect_to_new_process", connect),
+    ):
+        os.environ.pop("RIG_CHIPS", None)
+        yield
 
 
 class Result(NamedTuple):
@@ -85,7 +101,8 @@ class Child:
             Path(self.folder.name, name).touch()
         arguments = cloudpickle.dumps(work), env, str(cwd or Path.cwd()), self.folder.name
         self.process = _forks.Process(target=_enter, args=arguments)
-        self.process.start()
+        with _from_hf_server() if "TESTS_USE_TRANSFORMERS" in env else contextlib.nullcontext():
+            self.process.start()
         self.pid = self.process.pid
         _started.append(self)
 

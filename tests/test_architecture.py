@@ -15,9 +15,10 @@ LAYERS = [
     "config state schedule",
     "distributed",
     "checkpoint",
-    "data weights",
+    "data",
     "backends",
-    "report",
+    "hf",
+    "weights report",
     "training",
     "engine standalone",
     "__init__",
@@ -37,7 +38,11 @@ OPTIONAL = {
     "data.stream": {"training.build"},
     "report.tensorboard": {"report.metrics"},
     "standalone": {"__init__"},
-    "weights": {"training.build", "cli.export"},
+    "weights": {"training.model_start", "cli.export"},
+    "hf": {
+        *("training.blocks", "training.build", "training.model_start", "cli.export"),
+        *("weights.base", "weights.files", "weights.init_from", "weights.meta"),
+    },
 }
 
 

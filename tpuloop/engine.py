@@ -32,7 +32,7 @@ from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
 from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
-from tpuloop.training import build, default_loss, launch, policy
+from tpuloop.training import build, default_loss, launch, model_start, policy
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.edits import Edits
 from tpuloop.training.eval_set import EvalSet
@@ -214,7 +214,10 @@ class Engine:
             self.__load()
             self.__checkpointer.say_what_is_scored(self.state)
         assert self.__feed is not None
-        feed = build.open_feed("dataset", dataset, self.__feed.options.for_eval())
+        options = self.__feed.options.for_eval()
+        if fn is not None:  # it gets batches as they are collated
+            options = options._replace(adapted=None)
+        feed = build.open_feed("dataset", dataset, options)
         self.__console.announce_compile("the eval")
         with self.__watchdog:
             return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
@@ -228,7 +231,7 @@ class Engine:
         return build.required(self.config.data.train, "data.train")
 
     def build_model(self) -> nn.Module:
-        """The model, on the CPU. The loop moves it."""
+        """The model, on the CPU or with parameters on the meta device. The loop moves it."""
         return build.required(self.config.model, "model")
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
@@ -286,9 +289,7 @@ class Engine:
 
     def place(self, module: Module) -> Module:
         """Move another module as the model is moved: tied, sharded, and equal on all ranks."""
-        self.__backend.layout.place(module)
-        self.__backend.sync()
-        self.state.placed.append(module)
+        model_start.place(module, self.state, self.__backend)
         return module
 
     def sync(self) -> None:
@@ -368,7 +369,8 @@ class Engine:
             build.check_schedule_length(state, console)
             leads = backend.group.rank == 0
             with backend.layout.on_one_rank("save_extras"):
-                state.extras = build.collect_extras(self.save_extras) if leads else {}
+                if leads:
+                    state.extras = build.collect_extras(self.save_extras, state.model, config)
             trackers = build_trackers(config.log) if leads else []
 
             about_resume = checkpointer.claim(state)
@@ -439,7 +441,9 @@ class Engine:
             self.__feed = feed
             self.__evaluator = self.__new_evaluator(eval_feed, self.__score) if eval_feed else None
             self.__eval_set = EvalSet(eval_feed) if eval_feed else None
-            builder.model(self.build_model, self.place)
+            builder.model(self.build_model, self.place, _overrides(self, "setup"))
+            if hooks.is_default and not _overrides(self, "loss"):
+                builder.adapt_batches(feed, eval_feed, _overrides(self, "metrics"))
             builder.optimizer(self.build_optimizer, self.build_scheduler)
             if self.__stepper.scaler:
                 state.track("scaler", self.__stepper.scaler)

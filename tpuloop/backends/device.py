@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.checkpoint.slices import HostCopier
@@ -44,9 +44,6 @@ class Device:
         self.type = torch_device.type
         self.traits = TRAITS[self.type]
         self._copier = HostCopier()
-
-    def prepare(self, module: nn.Module) -> None:
-        """Adapt a module that is about to be moved here."""
 
     def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         for tensors in batches:

@@ -1,7 +1,8 @@
 """How the model and the batch are spread over devices. This, the base, has a single device."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
 from tpuloop.errors import ConfigError, Error
 from tpuloop.trees import Packed
+
+Values = Iterable[tuple[str, Tensor]]  # of parameters, by name, whole and on the host
+Place = Callable[[nn.Module], object]
 
 
 class OutOfStep(Error):
@@ -32,8 +36,23 @@ class Layout:
 
     def place(self, module: nn.Module) -> None:
         """Move a module to the device, equal on all ranks and with its ties intact."""
-        self.device.prepare(module)
         move(module, self.device.torch_device)
+
+    def place_and_fill(self, module: nn.Module, values: Values, place: Place) -> None:
+        """Call `place`, and give each parameter on the meta device its value, one at a time."""
+
+        def filled(name: str, whole: Tensor) -> tuple[Tensor, Tensor]:
+            blank = module.get_parameter(name)
+            parameter = nn.Parameter(self.on_device(whole, blank), blank.requires_grad)
+            vars(parameter).update(vars(blank))
+            return blank, parameter
+
+        replace_tensors(module, itertools.starmap(filled, values))
+        place(module)
+
+    def on_device(self, whole: Tensor, blank: Tensor) -> Tensor:
+        """A copy of a parameter's values, where `place` would put it."""
+        return torch.empty_like(blank, device="cpu").copy_(whole).to(self.device.torch_device)
 
     def input_sharding(self, rows: int) -> Any:
         """How the device should split a batch of which this process has `rows` samples."""
@@ -114,6 +133,18 @@ def move(module: nn.Module, device: torch.device) -> None:
     moved: dict[int, Tensor] = {}
     for slots, name, old in uses:
         slots[name] = moved.setdefault(id(old), slots[name])
+
+
+def replace_tensors(module: nn.Module, pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Put each new parameter or buffer in all the places of its old one."""
+    places: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for owner in module.modules():
+        for table in (owner._parameters, owner._buffers):
+            for name, old in table.items():
+                places.setdefault(id(old), []).append((table, name))
+    for old, new in pairs:
+        for slots, name in places[id(old)]:
+            slots[name] = new
 
 
 def _check_movable(module: nn.Module, device: torch.device) -> None:

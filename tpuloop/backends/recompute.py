@@ -1,11 +1,13 @@
 """Activation checkpointing on any device."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from tpuloop.trees import Outline, Packed, pack, tensors_in
@@ -29,6 +31,36 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     return torch.utils.checkpoint.checkpoint(
         lambda *positional: function(*positional, **kwargs), *args, **options
     )
+
+
+def recompute_calls(module: nn.Module) -> None:
+    """Have every call of a module go through `recompute`. Its name and its type stay."""
+    module.forward = functools.partial(_recomputed, module, module.forward)
+
+
+def _recomputed(module: nn.Module, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    if torch.compiler.is_compiling() or not module.training:  # a graph updates buffers once
+        return recompute(forward, *args, **kwargs)
+    calls = itertools.count()
+
+    def call(*args: Any, **kwargs: Any) -> T:
+        with _spare_buffers(module) if next(calls) else contextlib.nullcontext():
+            return forward(*args, **kwargs)
+
+    return recompute(call, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _spare_buffers(module: nn.Module) -> Iterator[None]:
+    """Or BatchNorm would count each batch twice."""
+    tables = [(inner._buffers, dict(inner._buffers)) for inner in module.modules()]
+    for table, own in tables:
+        table.update({name: each.clone() for name, each in own.items() if each is not None})
+    try:
+        yield
+    finally:
+        for table, own in tables:
+            table.update(own)
 
 
 def _same_draws() -> tuple[Any, Any]:

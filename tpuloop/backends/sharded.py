@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpuloop.backends.device import Device
-from tpuloop.backends.layout import move
+from tpuloop.backends.layout import Place, Values, move, replace_tensors
 from tpuloop.backends.lockstep import Lockstep
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
@@ -61,7 +61,7 @@ class Sharded(Replicated):
         self._mesh = DeviceMesh.from_group(members, device.type)
         self._roots: list[Any] = []
         self._units: list[Any] = []
-        self._lockstep = Lockstep()
+        self._lockstep, self._will_fill = Lockstep(), False
 
     def place(self, module: nn.Module) -> None:
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
@@ -71,7 +71,8 @@ class Sharded(Replicated):
                 "model's state_dict() into it."
             )
         equalize(module, self.group)
-        move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
+        if not self._will_fill:
+            move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
         blocks: list[Any] = list(_blocks(module, _uses(module)))
         root: Any = _Root(module)
         names = {inner: name for name, inner in module.named_modules()}
@@ -96,6 +97,22 @@ class Sharded(Replicated):
         self._roots.append(root)
         self._units += [*blocks, root]
         self.release()
+
+    @torch.no_grad()
+    def place_and_fill(self, module: nn.Module, values: Values, place: Place) -> None:
+        """FSDP shards parameters that have no values yet, so here the filling comes last."""
+        scalars = [p for p in module.parameters() if p.is_meta and p.dim() == 0]  # not sharded
+        real = (nn.Parameter(torch.zeros_like(p, device="cpu"), p.requires_grad) for p in scalars)
+        replace_tensors(module, zip(scalars, real, strict=True))
+        self._will_fill = True
+        place(module)
+        self._will_fill = False
+        device = self.device.torch_device
+        self._roots[-1]._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+        for name, whole in values:
+            parameter = module.get_parameter(name)
+            (box,) = self.boxes(whole.shape, parameter if self.is_sharded(parameter) else None)
+            _local(parameter).copy_(whole[box.within(Box.whole(whole.shape))].to(parameter.dtype))
 
     def begin_micro_batch(self) -> None:
         for root in self._roots:

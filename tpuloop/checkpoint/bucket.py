@@ -1,6 +1,7 @@
 """Storage in a bucket, through fsspec, with retries."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,7 +59,7 @@ class Bucket(Storage):
         return done
 
     def write(self, path: str, chunks: Sequence[Bytes]) -> None:
-        if sum(map(len, chunks)) <= _PIECE:
+        if all(size <= _PIECE for size in itertools.accumulate(map(len, chunks))):
             self.replace(path, b"".join(chunks))
         else:
             self._retry("upload", path, self._stream, chunks)

@@ -1,10 +1,12 @@
 """Lay host slices out as a safetensors file, without the copy that the library would make."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
+from tpuloop.checkpoint.deferred import loaded
 from tpuloop.checkpoint.manifest import File, Slice, StoredTensor, checksum
 from tpuloop.checkpoint.slices import HostSlice, raw
 
@@ -61,8 +63,8 @@ class Container:
         text += b" " * (-len(text) % 8)
         self._head = len(text).to_bytes(8, "little") + text
 
-    def chunks(self) -> list[bytes | memoryview]:
-        return [self._head, *(raw(part.data) for _, part in self._parts)]
+    def chunks(self) -> Sequence[bytes | memoryview]:
+        return _Chunks(self._head, [part.data for _, part in self._parts])
 
     def index(self, tensors: Mapping[str, StoredTensor]) -> File:
         """Add each slice's place and checksum to `tensors`. Returns the record of this file."""
@@ -78,3 +80,20 @@ class Container:
             tensors[key].slices.append(place)
             offset += data.nbytes
         return File(size=offset, head=len(self._head), checksum=checksum(self._head))
+
+
+class _Chunks(Sequence[bytes | memoryview]):
+    """A deferred tensor is loaded when its turn comes, and again if an upload is retried."""
+
+    def __init__(self, head: bytes, tensors: list[Tensor]) -> None:
+        self._items = [head, *tensors]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[bytes | memoryview]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: Any) -> Any:
+        item = self._items[number]
+        return raw(loaded(item).contiguous()) if isinstance(item, Tensor) else item

@@ -23,8 +23,8 @@ _COMMANDS = {
     "inspect": "List a run's checkpoints, and verify every byte of them. "
     "Exits 1 if any is damaged.",
     "rewind": "Go back to an earlier checkpoint. Later ones are set aside, not deleted.",
-    "export": "Write a checkpoint's weights as OUT/model.safetensors, with the files of "
-    "save_extras.",
+    "export": "Write a checkpoint's weights as OUT/model.safetensors, with the files that "
+    "open them.",
     "plot": "Draw the curves of one or more runs, with their restarts marked.",
 }
 
@@ -82,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("destination", metavar="OUT", help="the folder to write")
     export.add_argument("--step", type=_step, default="latest", help="latest, best or a number")
     export.add_argument("--weights", default="model", metavar="NAME", help="a tracked name, as ema")
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], help="cast the weights")
+    export.add_argument("--merge", action="store_true", help="fold adapters into their base")
     export.add_argument("--force", action="store_true", help="replace files that are in OUT")
 
     plot.add_argument("locations", metavar="RUN", nargs="+", help="a run folder")

@@ -1,8 +1,12 @@
-"""`tpuloop export`: a checkpoint's weights as one safetensors file."""
+"""`tpuloop export`: a checkpoint's weights as safetensors, a tensor at a time."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from tpuloop.checkpoint.container import Container, describe
+from tpuloop.checkpoint.deferred import deferred, deferred_value, loaded
 from tpuloop.checkpoint.lease import is_our_file
 from tpuloop.checkpoint.load import read_from
 from tpuloop.checkpoint.read import Checkpoint, Ref
@@ -10,45 +14,119 @@ from tpuloop.checkpoint.run_folder import RunFolder
 from tpuloop.checkpoint.slices import HostSlice
 from tpuloop.checkpoint.storage import Bytes, Storage
 from tpuloop.errors import CheckpointError, ConfigError, did_you_mean, some
+from tpuloop.hf import export as hf
+from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG
+from tpuloop.hf.merge import merged, trained_model
 from tpuloop.process import warn
+from tpuloop.weights.base import with_base
 from tpuloop.weights.files import flatten
 
 WEIGHTS = "model.safetensors"
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+Tensors = dict[str, Tensor]
 
 
-def run(location: str, destination: str, step: int | str, weights: str, force: bool) -> int:
+def run(
+    location: str,
+    destination: str,
+    step: int | str,
+    weights: str,
+    force: bool,
+    dtype: str | None,
+    merge: bool,
+) -> int:
     folder = RunFolder(destination)
-    read_from(location, step, lambda checkpoint: _export(checkpoint, folder, weights, force))
+
+    def export(checkpoint: Checkpoint) -> None:
+        extras = {n: checkpoint.file(n) for n in checkpoint.manifest.files if not is_our_file(n)}
+        if folder.is_checkpoint() or WEIGHTS in extras:
+            raise ConfigError(f"exporting to {folder.url} would overwrite a file of a checkpoint")
+        tensors, notes = _weights(checkpoint, weights, merge)
+        files = _contents(checkpoint, tensors, extras, _DTYPES.get(dtype or ""), merge, notes)
+        _write(folder.storage, extras, files, force)
+        print(f"Exported {weights} at step {checkpoint.manifest.step} to {folder.storage.root}")
+        for note in notes:
+            print(f"  {note}")
+
+    read_from(location, step, export)
     return 0
 
 
-def _export(checkpoint: Checkpoint, folder: RunFolder, weights: str, force: bool) -> None:
-    out = folder.storage
-    extras = {n: checkpoint.file(n) for n in checkpoint.manifest.files if not is_our_file(n)}
-    if folder.is_checkpoint() or WEIGHTS in extras:
-        raise ConfigError(f"exporting to {out.root} would overwrite a file of a checkpoint")
-    replacing = [WEIGHTS] if WEIGHTS in out.list("") else []
-    taken = replacing + [name for name, data in extras.items() if _has_other(out, name, data)]
-    if taken and not force:
-        raise ConfigError(f"{out.root} already has {some(taken)}. Add --force to replace them.")
+def _contents(
+    checkpoint: Checkpoint,
+    tensors: Tensors,
+    extras: dict[str, bytes],
+    dtype: torch.dtype | None,
+    merge: bool,
+    notes: list[str],
+) -> dict[str, Tensors]:
+    """The tensors of each file, not read yet. `extras` and `notes` are brought up to date."""
+    files = {}
+    if merge:
+        model = trained_model(extras, list(tensors))
+        tensors = merged(model, with_base(checkpoint, model, tensors), extras)
+    elif adapter := hf.adapter(tensors, extras, _trained(checkpoint)):
+        files[ADAPTER_WEIGHTS] = adapter
+        notes.append("An adapter, for PeftModel.from_pretrained. For a whole model, add --merge.")
+    notes += hf.fit_config(tensors, extras, dtype)
 
-    tensors, notes = _weights(checkpoint, weights)
     kept: dict[int, str] = {}  # one name for tied tensors: safetensors cannot store a tie
     for name, tensor in tensors.items():
         kept.setdefault(id(tensor), name)
     if ties := [f"{n} (as {kept[id(t)]})" for n, t in tensors.items() if kept[id(t)] != n]:
         notes.append(f"Tied, and written once: {some(ties)}")
-    slices = {name: [HostSlice.whole(tensors[name])] for name in kept.values()}
+    files[WEIGHTS] = {name: tensors[name] for name in kept.values()}
+    return {file: {n: _as(dtype, n, t) for n, t in each.items()} for file, each in files.items()}
+
+
+def _trained(checkpoint: Checkpoint) -> list[str]:
+    """The names of the parameters that the optimizer has state for."""
+    entry = checkpoint.manifest.entries.get("optimizer")
+    state = checkpoint.outline(entry.trees[0]) if entry else None
+    names = checkpoint.about("optimizer").get("names", []) if entry else []
+    numbers = state.get("state", {}) if isinstance(state, dict) else {}
+    return [name for number, name in enumerate(names) if number in numbers]
+
+
+def _as(dtype: torch.dtype | None, name: str, tensor: Tensor) -> Tensor:
+    if dtype is None or not tensor.is_floating_point():
+        return tensor
+
+    def load() -> Tensor:
+        values = loaded(tensor)
+        result = values.to(dtype)
+        if dtype is torch.float16 and (result.isinf() != values.float().isinf()).any():
+            raise ConfigError(f"--dtype: {name} has values too large for fp16. Use bf16.")
+        return result
+
+    return deferred(tensor.shape, dtype, load)
+
+
+def _write(out: Storage, extras: dict[str, bytes], files: dict[str, Tensors], force: bool) -> None:
+    present = out.list("")
+    extras = {name: data for name, data in extras.items() if name not in files}
+    replacing = [name for name in files if name in present]
+    taken = replacing + [name for name, data in extras.items() if _has_other(out, name, data)]
+    if taken and not force:
+        raise ConfigError(f"{out.root} already has {some(taken)}. Add --force to replace them.")
+    # Transformers goes by which of these it finds, so an earlier export's would mislead it.
+    if CONFIG in extras or ADAPTER_CONFIG in extras:
+        stale = {CONFIG, ADAPTER_CONFIG} & present.keys() - extras.keys()
+        if stale:
+            raise ConfigError(
+                f"{out.root} has {some(stale)}, from another kind of export, with which these "
+                "weights would open wrongly. Choose another folder, or delete that file."
+            )
 
     # New weights come last, so that a folder that has them is complete. Where they replace old
     # ones they come first, since in a bucket their upload is the one most likely to fail.
-    files: dict[str, list[Bytes]] = {name: [] for name in replacing}
-    files |= {name: [data] for name, data in extras.items()}
-    files[WEIGHTS] = Container(WEIGHTS, slices).chunks()
-    out.replace_all(files)
-    print(f"Exported {weights} at step {checkpoint.manifest.step} to {out.root}")
-    for note in notes:
-        print(f"  {note}")
+    chunks: dict[str, Sequence[Bytes]] = {name: [] for name in replacing}
+    chunks |= {name: [data] for name, data in extras.items()}
+    for file, tensors in files.items():
+        slices = {name: [HostSlice.whole(tensor)] for name, tensor in tensors.items()}
+        chunks[file] = Container(file, slices).chunks()
+    out.replace_all(chunks)
 
 
 def _has_other(out: Storage, name: str, data: bytes) -> bool:
@@ -61,13 +139,13 @@ def _has_other(out: Storage, name: str, data: bytes) -> bool:
         return True
 
 
-def _weights(checkpoint: Checkpoint, name: str) -> tuple[dict[str, Tensor], list[str]]:
+def _weights(checkpoint: Checkpoint, name: str, merge: bool) -> tuple[Tensors, list[str]]:
     """A tracked object's tensors, and notes on what was renamed or left out."""
     entries = checkpoint.manifest.entries
     if name not in entries:
         hint = did_you_mean(name, entries)
         raise ConfigError(f"--weights: the checkpoint has {some(entries, 20)}.{hint}")
-    values = list(flatten(checkpoint.value(entries[name].trees[0])))
+    values = list(flatten(deferred_value(checkpoint, entries[name].trees[0])))
     tensors = {key: value for key, value in values if isinstance(value, Tensor)}
     if not tensors:
         raise CheckpointError(f"{name} holds no named tensors")
@@ -80,7 +158,8 @@ def _weights(checkpoint: Checkpoint, name: str) -> tuple[dict[str, Tensor], list
             f"safetensors has no type for {some(odd)}, so nothing was exported. {way_out}, "
             "to cast or to give to torch.save."
         )
-    if count := len(checkpoint.about(name).get("frozen") or []):
+    count = len(checkpoint.about(name).get("frozen") or [])
+    if count and not merge and ADAPTER_NAMES not in checkpoint.manifest.files:
         warn(f"checkpoint.frozen was false, so {count} frozen tensors are not in the export")
     if (ranks := len(entries[name].trees)) > 1:
         warn(f"each of {ranks} ranks has its own {name}, and only rank 0's is exported. {way_out}.")

@@ -39,6 +39,14 @@ def _switch_or_auto(value: Any) -> Any:
     return value
 
 
+def _switch_or_names(value: Any) -> Any:
+    names = [value] if isinstance(value, str) else value
+    is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    if not (isinstance(value, bool) or is_list):
+        raise ValueError(f"should be true, false or the names of classes, not {value!r}")
+    return names
+
+
 def _count_or_auto(value: Any) -> Any:
     value = _whole(value)
     if not ((type(value) is int and value >= 1) or value == "auto"):
@@ -109,6 +117,7 @@ class Train(Section):
     compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = False
     compile_cache: Location | None = None
     deterministic: bool = False
+    recompute: Annotated[bool | list[str], BeforeValidator(_switch_or_names)] = False
 
     @model_validator(mode="after")
     def _one_length(self) -> "Train":

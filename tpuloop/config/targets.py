@@ -1,5 +1,6 @@
 """Build the objects that a config names with `_target_`."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -8,6 +9,8 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import nn
+
 from tpuloop.errors import ConfigError, Error, did_you_mean
 
 
@@ -15,7 +18,8 @@ def instantiate(node: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a node's `_target_` with its other keys, building nested nodes first.
 
     `_args_` lists positional arguments, and `_partial_: true` gives a `functools.partial` in place
-    of the call. `args` go before `_args_`, and `kwargs` replace keys of the same name.
+    of the call. `_meta_: true` leaves new parameters on the meta device. `args` go before
+    `_args_`, and `kwargs` replace keys of the same name.
     """
     return build(node, "", *args, given=kwargs)
 
@@ -33,6 +37,10 @@ def build(
         return type(node)(items)
     if not isinstance(node, dict):
         return node
+    if "_target_" in node and "_meta_" in node:
+        rest = {name: value for name, value in node.items() if name != "_meta_"}
+        with _on_meta(node, key):
+            return build(rest, key, *args, given=given, offered=offered)
     kwargs = {
         name: build(value, f"{key}.{name}".lstrip("."), offered=offered)
         for name, value in node.items()
@@ -61,6 +69,26 @@ def build(
         raise
     except Exception as error:
         raise ConfigError(f"{key}: calling {_name(target)} raised {_brief(error)}") from error
+
+
+def _on_meta(node: dict[str, Any], key: str) -> contextlib.AbstractContextManager[Any]:
+    """Each new parameter moves to the meta device, before its memory is touched."""
+    if not isinstance(node["_meta_"], bool) or (node["_meta_"] and node.get("_partial_")):
+        raise ConfigError(f"{key}: _meta_ should be true or false, and cannot go with _partial_")
+    if not node["_meta_"]:
+        return contextlib.nullcontext()
+
+    def to_meta(module: nn.Module, name: str, parameter: Any) -> Any:
+        if parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return None
+        if any(f.f_code.co_name == "from_pretrained" for f, _ in traceback.walk_stack(None)):
+            raise ConfigError(
+                f"{key}: _meta_ would throw away the weights that from_pretrained loads. Build the "
+                "model with from_config, and name its weights in init_from."
+            )
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
 def locate(name: Any, key: str) -> Callable[..., Any]:

@@ -47,9 +47,11 @@ class FeedOptions(NamedTuple):
     group: Group
     watchdog: Watchdog
     warn: Callable[[str], None]  # says each text once, on rank 0
+    adapted: Collate | None = None  # goes around `collate`, to suit the model
+    eval_adapted: Collate | None = None
 
     def for_eval(self) -> "FeedOptions":
-        return self._replace(collate=self.eval_collate)
+        return self._replace(collate=self.eval_collate, adapted=self.eval_adapted)
 
 
 class Feed(abc.ABC):
@@ -200,7 +202,8 @@ class Feed(abc.ABC):
 
     def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
         options, group = self.options, self.options.group
-        return self.dataset, size, options.config.seed, options.collate, group.rank, group.size
+        collate = options.adapted or options.collate
+        return self.dataset, size, options.config.seed, collate, group.rank, group.size
 
 
 def _check_is_dataset(name: str, dataset: Any) -> None:

@@ -1,5 +1,6 @@
 """Pad samples to a few fixed lengths, since XLA compiles once for each shape."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ class PadCollate:
     """A collate function that pads on the right, to the first of `lengths` that fits the batch.
 
     `values` maps each field to pad (a key, or a place in a tuple) to its padding. The default is
-    Transformers' fields. A field that is one number, such as a class label, is left as it is.
+    Transformers' fields, but not multi-label targets. A field that is one number is left as it is.
     """
 
     def __init__(self, lengths: Sequence[int], values: Mapping[Any, float] | None = None) -> None:
@@ -36,6 +37,9 @@ class PadCollate:
 
         sequences = {field: [torch.as_tensor(row[field]) for row in rows] for field in fields}
         sequences = {field: each for field, each in sequences.items() if each[0].dim()}
+        if not self._required and _are_multi_label(sequences):
+            for row, labels in zip(rows, sequences.pop("labels"), strict=True):
+                row["labels"] = labels
         longest = max((len(t) for each in sequences.values() for t in each), default=0)
         length = next((length for length in self.lengths if length >= longest), None)
         if length is None:
@@ -51,6 +55,22 @@ class PadCollate:
         batch = collate(rows)
         return batch if isinstance(samples[0], Mapping) else tuple(batch.values())
 
+    def without(self, field: Any) -> "PadCollate":
+        """One that stacks `field` as it is."""
+        other = copy.copy(self)
+        other.values = {name: value for name, value in self.values.items() if name != field}
+        return other
+
     def longest_only(self) -> "PadCollate":
         """For hosts that must all have one shape, and cannot see each other's samples."""
         return PadCollate(self.lengths[-1:], self.values if self._required else None)
+
+
+def _are_multi_label(sequences: Mapping[Any, list[torch.Tensor]]) -> bool:
+    """Labels of one length, which is not that of the tokens, that cannot be token ids."""
+    labels, tokens = sequences.get("labels"), sequences.get("input_ids")
+    if not labels or not tokens or len(set(map(len, labels))) > 1:
+        return False
+    if list(map(len, labels)) == list(map(len, tokens)) or len(labels[0]) == 0:
+        return False
+    return all(t.is_floating_point() or bool(((t == 0) | (t == 1)).all()) for t in labels)

@@ -33,6 +33,7 @@ class Purpose(enum.IntEnum):
     BUILD_OPTIMIZER = 15
     BUILD_SCHEDULER = 16
     SETUP = 17
+    INITIALIZE = 18
 
 
 class Generator(NamedTuple):

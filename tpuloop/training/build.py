@@ -11,12 +11,12 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from tpuloop import schedule
+from tpuloop import hf, schedule
 from tpuloop.backends import Backend
+from tpuloop.backends.layout import Place
 from tpuloop.checkpoint.lease import is_our_file
-from tpuloop.checkpoint.manifest import Header, checksum
+from tpuloop.checkpoint.manifest import Header
 from tpuloop.checkpoint.read import Checkpoint
-from tpuloop.checkpoint.slices import raw
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
@@ -27,13 +27,15 @@ from tpuloop.data.seeding import Purpose
 from tpuloop.data.source import Collate
 from tpuloop.data.stream import StreamFeed, is_stream
 from tpuloop.distributed.watchdog import Watchdog
-from tpuloop.errors import ConfigError
+from tpuloop.errors import ConfigError, some
 from tpuloop.report.console import Console
 from tpuloop.state import State, parameters_of
 from tpuloop.training import entries, policy
-from tpuloop.weights.init_from import init_from
+from tpuloop.training.blocks import recompute_blocks
+from tpuloop.training.model_start import ModelStart
 
 Saved = Checkpoint | None
+Extras = dict[str, bytes]
 
 
 class Builder:
@@ -89,20 +91,25 @@ class Builder:
         feed.track(state, per_rank, warn)
         return feed, eval_feed
 
-    def model(self, build: Callable[[], Any], place: Callable[[nn.Module], nn.Module]) -> None:
-        config, saved = self._config, self._saved
+    def model(self, build: Callable[[], Any], place: Place, has_setup: bool) -> None:
+        state = self._state
         self._backend.seed(Purpose.BUILD_MODEL)
-        model = self._state.model = _expect("model", build(), nn.Module)
-        self._state.first_values["model"] = entries.first_values(model, self._backend)
-        # A checkpoint without its frozen weights needs them from where they first came.
-        about = saved.outline(saved.manifest.entries["model"].about) if saved else None
-        partial = bool(about and about.get("frozen"))
-        if config.init_from and (saved is None or partial):
-            init_from(model, config, self._console.say)
-        if partial or not config.checkpoint.frozen:  # while it is whole, so any layout agrees
-            for name, parameter in model.named_parameters(remove_duplicate=False):
-                self._state.checksums[name] = checksum(raw(parameter.detach().cpu().contiguous()))
-        place(model).train()
+        state.model = _expect("model", build(), nn.Module)
+        state.first_values["model"] = entries.first_values(state.model, self._backend)
+        recompute_blocks(state.model, self._config.train.recompute, self._backend.device.type)
+        start = ModelStart(self._config, state, self._backend, self._console.say, self._saved)
+        start.load_and_place(place, has_setup)
+        state.model.train()
+
+    def adapt_batches(self, feed: Feed, eval_feed: Feed | None, own_metrics: bool) -> None:
+        """For the default loss: make rows of `datasets` into a Transformers model's arguments."""
+        model, options = self._state.model, feed.options
+        feed.options = options._replace(
+            adapted=hf.feeding(model, options.collate, keep_unused=False),
+            eval_adapted=hf.feeding(model, options.eval_collate, keep_unused=own_metrics),
+        )
+        if eval_feed:
+            eval_feed.options = feed.options.for_eval()
 
     def optimizer(
         self, build: Callable[[nn.Module], Any], build_scheduler: Callable[[Optimizer], Any]
@@ -125,6 +132,7 @@ class Builder:
         for name, optimizer in state.optimizers.items():
             _check_optimizer(name, optimizer, state, self._backend.device.type)
             names = entries.parameter_names(optimizer, state)
+            _warn_of_16_bits(optimizer, names, self._console)
             state.groups[name] = entries.in_groups(names, optimizer.param_groups)
         set_length(self._config, state, self._position)  # now for the schedulers too
         group.check_equal("the length of data.train", state.dataset_length)
@@ -164,9 +172,10 @@ def check_schedule_length(state: State, console: Console) -> None:
         console.warn(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
 
 
-def collect_extras(write: Callable[[Path], None]) -> dict[str, bytes]:
+def collect_extras(write: Callable[[Path], None], model: nn.Module, config: Config) -> Extras:
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
+        hf.write_configs(model, config.init_from, Path(folder))
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         extras = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
     for name in extras:
@@ -231,6 +240,20 @@ def _check_optimizer(name: str, optimizer: Optimizer, state: State, device_type:
                 "neither the model nor a placed and tracked module, so it would be unused or "
                 "unsaved. Build optimizers from build_optimizer's model, or after place()."
             )
+
+
+def _warn_of_16_bits(optimizer: Optimizer, names: list[Any], console: Console) -> None:
+    """Other libraries' optimizers may keep an fp32 copy, or round at random."""
+    if not type(optimizer).__module__.startswith(("torch.", "transformers.")):
+        return
+    pairs = zip(names, parameters_of(optimizer), strict=True)
+    narrow = {n: p.dtype for n, p in pairs if p.requires_grad and p.element_size() == 2}
+    if narrow:
+        console.warn(
+            f"{some(narrow, 2)}: trained as {next(iter(narrow.values()))}, in which most updates "
+            "round to nothing. Build trained weights in fp32 (give from_pretrained the argument "
+            "dtype: float32), and set train.precision: bf16 for the speed."
+        )
 
 
 def _check_scheduler(scheduler: Any, config: Eval) -> None:

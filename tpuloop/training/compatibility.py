@@ -36,6 +36,7 @@ _SAME_SAMPLES = (
     "train.accumulate",
     "train.compile",
     "train.deterministic",
+    "train.recompute",
     "data.batch_size",
 )
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments

@@ -63,6 +63,8 @@ def _mapping_metrics(
 ) -> dict[str, Tensor]:
     """The model's loss mixes its rows in a way that only it knows, so it must see no padding."""
     rows = len(real)
+    if _is_flattened(batch, rows):
+        return _flattened_metrics(model, batch, real)
     kept = real.cpu().nonzero()[:, 0].tolist() if padded else []
     if len(kept) in (0, rows):  # with no real row, it still runs: other ranks need its shards
         return _own_metrics(model, batch, rows)
@@ -97,6 +99,25 @@ def _own_metrics(model: nn.Module, batch: Mapping[str, Any], rows: int) -> dict[
         guesses = guesses if targets is labels else guesses[:, :-1]
         values["accuracy"] = _row_means(guesses == targets, scored)
     return values
+
+
+def _is_flattened(batch: Mapping[str, Any], rows: int) -> bool:
+    """Whether all examples are in one row, with positions that start again at each."""
+    labels, positions = _class_labels(batch.get("labels")), batch.get("position_ids")
+    if labels is None or not isinstance(positions, Tensor):
+        return False
+    return rows > 1 and len(labels) == 1 and labels.shape == positions.shape
+
+
+def _flattened_metrics(
+    model: nn.Module, batch: Mapping[str, Any], real: Tensor
+) -> dict[str, Tensor]:
+    positions = batch["position_ids"]
+    examples = ((positions == positions[:, :1]).cumsum(1) - 1).clamp(max=len(real) - 1)
+    labels = torch.where(real[examples], batch["labels"], UNSCORED)
+    values = _own_metrics(model, {**batch, "labels": labels}, rows=1)
+    values["weight"] = values["weight"] / real.sum().clamp(min=1)
+    return {name: value.expand(len(real)) for name, value in values.items()}
 
 
 def _take(value: Any, kept: list[int], rows: int) -> Any:

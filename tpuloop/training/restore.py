@@ -1,9 +1,11 @@
 """Put a checkpoint's state back, each tensor where a fresh run on this layout would have it."""
 
 import collections
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -29,6 +31,8 @@ class _Place(NamedTuple):
 
 
 _HOST = _Place(on_device=False)
+_IN_PLACE = torch.empty(0)  # stands for a weight that the model has already
+_AT_ONCE = 4  # tensors, which the checkpoint reads side by side
 
 
 class Restore:
@@ -54,6 +58,7 @@ class Restore:
             self._places[name] = {key: planned.get(key, _HOST) for key in checkpoint.keys(tree)}
 
         # Each rank reads what it needs, and then verifies its share of what no rank needed.
+        self._streamed = self._stream_weights() if state.awaits_weights else {}
         self._parts = group.all_or_none(lambda: {name: self._read(name) for name in self._trees})
         verified = set().union(*group.all_gather(checkpoint.verified))
         rest = [piece for piece in checkpoint.manifest.pieces() if piece not in verified]
@@ -71,6 +76,10 @@ class Restore:
                 load_wrapper(obj, saved, changed)
             elif isinstance(obj, LRScheduler):
                 self._load_scheduler(name, obj, saved)
+            elif name == "model" and self._streamed:
+                for key in [key for key, value in saved.items() if value is _IN_PLACE]:
+                    del saved[key]
+                obj.load_state_dict(saved, strict=False)
             elif self._checkpoint.about(name).get("frozen"):
                 obj.load_state_dict(saved, strict=False)
             else:
@@ -142,24 +151,50 @@ class Restore:
     def _like(self, tensor: Tensor) -> _Place:
         return _Place(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)
 
-    def _read(self, name: str) -> dict[str, list[Tensor]]:
+    @torch.no_grad()
+    def _stream_weights(self) -> dict[str, Tensor]:
+        """Straight into a model that has none yet, since the host may have no room for them."""
+        pairs = _pairs(self._checkpoint.outline(self._trees["model"]), state_of(self._state.model))
+        weights = {ref.key: fresh for ref, fresh in pairs if isinstance(fresh, nn.Parameter)}
+        for key, parameter in weights.items():
+            place = {key: self._places["model"].pop(key)}
+            parts = self._backend.group.all_or_none(functools.partial(self._read_some, place))
+            parameter.copy_(self._joined(key, parts.pop(key), place[key]))
+            self._backend.sync()
+        return dict.fromkeys(weights, _IN_PLACE)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        """An optimizer's state goes to the device as it is read. Nothing is there in its place."""
+        places = self._places[name]
+        if not isinstance(self._objects[name], Optimizer):
+            return self._read_some(places)
+        keys, tensors = list(places), dict[str, Tensor]()
+        for start in range(0, len(keys), _AT_ONCE):
+            few = {key: places[key] for key in keys[start : start + _AT_ONCE]}
+            parts = self._read_some(few)
+            tensors |= {key: self._joined(key, parts.pop(key), few[key]) for key in few}
+        return tensors
+
+    def _read_some(self, places: dict[str, _Place]) -> dict[str, list[Tensor]]:
         boxes = {}
-        for key, place in self._places[name].items():
+        for key, place in places.items():
             shape = self._tensors[key].shape
             whole = [Box.whole(shape)]
             boxes[key] = self._layout.boxes(shape, place.like) if place.on_device else whole
         return self._checkpoint.read(boxes)
 
+    def _joined(self, key: str, parts: list[Tensor], place: _Place) -> Tensor:
+        if place.like is None:
+            parts = [self._checkpoint.as_it_lay(key, parts[0])]
+        if place.on_device:
+            return self._layout.assemble(parts, self._tensors[key].shape, place.like)
+        return parts[0]
+
     def _decode(self, name: str) -> Any:
-        parts, tensors = self._parts.pop(name), {}
+        parts, tensors = self._parts.pop(name), dict(self._streamed) if name == "model" else {}
         for key, place in self._places[name].items():
             held = parts.pop(key)  # so that the host's copy goes as soon as the device has one
-            shape = self._tensors[key].shape
-            if place.like is None:
-                held = [self._checkpoint.as_it_lay(key, held[0])]
-            if place.on_device:
-                held = [self._layout.assemble(held, shape, place.like)]
-            tensors[key] = held[0]
+            tensors[key] = held if isinstance(held, Tensor) else self._joined(key, held, place)
         return self._checkpoint.decode(self._trees[name], tensors.__getitem__, tensors.__getitem__)
 
     def _load_scheduler(self, name: str, scheduler: Any, saved: Any) -> None:

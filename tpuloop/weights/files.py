@@ -1,10 +1,11 @@
 """Read the tensors in weight files that other tools wrote. No code in them is ever run."""
 
 import collections
-import io
+import contextlib
 import json
 import pickle
 import re
+import tempfile
 import types
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -17,20 +18,46 @@ from torch import Tensor
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.checkpoint.storage import Storage
 from tpuloop.errors import ConfigError
+from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ANY_SIZE = 2**50
+_WINDOW = 32 * 2**20
 
 Values = list[tuple[str, Any]]  # by dotted path; two paths may be spelt alike
 
 
+class NoWeights(ConfigError):
+    """There is no model's file at a location."""
+
+
 def read(location: str) -> Values:
-    """Every value in a file or a Transformers folder."""
+    """Every value in a file or a Transformers folder. Tensors are mapped, where they can be."""
+    storage, name = _locate(location)
+    return _read_file(storage, name) if name else _read_folder(storage)
+
+
+def read_adapter(location: str) -> tuple[Values, dict[str, Any]] | None:
+    """The tensors and the settings of the PEFT adapter in a folder, if it has one."""
+    storage, name = _locate(location)
+    found = [] if name else storage.list("")
+    names = [each for each in (ADAPTER_WEIGHTS, "adapter_model.bin") if each in found]
+    if not names or ADAPTER_CONFIG not in found:
+        return None
+    return _read_file(storage, names[0]), _read_json(storage, ADAPTER_CONFIG)
+
+
+def _locate(location: str) -> tuple[Storage, str | None]:
+    """A folder, and the file in it, if `location` is one."""
     parent, _, name = location.rstrip("/").rpartition("/")
     storage = open_storage(parent or ("/" if location.startswith("/") else "."))
     if storage.list("").get(name) is not None:
-        return _read_file(storage, name)
-    return _read_folder(open_storage(location))
+        return storage, name
+    storage = open_storage(location)
+    found = storage.list("")
+    steps = [int(match[1]) for name in found if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
+    if steps and not any(name.startswith((*_WEIGHT_FILES, ADAPTER_WEIGHTS)) for name in found):
+        return open_storage(storage.url(f"checkpoint-{max(steps)}")), None  # a Trainer's output
+    return storage, None
 
 
 def _read_folder(storage: Storage) -> Values:
@@ -39,17 +66,21 @@ def _read_folder(storage: Storage) -> Values:
         if name in found:
             return _read_file(storage, name)
         if (index := f"{name}.index.json") in found:
-            shards = set(json.loads(storage.read(index, 2**26))["weight_map"].values())
+            shards = set(_read_json(storage, index)["weight_map"].values())
             if not shards <= found.keys():
                 raise ConfigError(f"init_from: {storage.url(index)} names files that are not there")
             return [value for shard in sorted(shards) for value in _read_file(storage, shard)]
-    steps = [int(match[1]) for name in found if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
-    if steps:  # a Trainer's output folder
-        return _read_folder(open_storage(storage.url(f"checkpoint-{max(steps)}")))
-    raise ConfigError(
+    raise NoWeights(
         f"init_from: {storage.root} is not a weight file, a tpuloop run with a checkpoint, or a "
         f"folder with {' or '.join(_WEIGHT_FILES)}"
     )
+
+
+def _read_json(storage: Storage, name: str) -> Any:
+    try:
+        return json.loads(storage.read(name, 2**26))
+    except ValueError as error:
+        raise ConfigError(f"init_from: cannot read {storage.url(name)}: {error}") from None
 
 
 def _read_file(storage: Storage, name: str) -> Values:
@@ -67,10 +98,19 @@ def _read_file(storage: Storage, name: str) -> Values:
     return values
 
 
-def _open(storage: Storage, name: str) -> IO[bytes]:
+@contextlib.contextmanager
+def _open(storage: Storage, name: str) -> Iterator[IO[bytes]]:
+    """A bucket's file is copied to the disk, from where it can be mapped."""
     if storage.local:
-        return open(storage.url(name), "rb")
-    return io.BytesIO(storage.read(name, _ANY_SIZE))
+        with open(storage.url(name), "rb") as file:
+            yield file
+        return
+    size, window = storage.list("")[name] or 0, memoryview(bytearray(_WINDOW))
+    with tempfile.NamedTemporaryFile() as copy:  # a mapping outlasts the file's name
+        for offset in range(0, size, _WINDOW):
+            copy.write(window[: storage.read_into(name, offset, window[: size - offset])])
+        copy.seek(0)
+        yield copy
 
 
 def flatten(state: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -96,18 +136,15 @@ def _load(file: IO[bytes]) -> Any:
     head = file.read(9)
     file.seek(0)
     if head[8:] == b"{":  # safetensors: an 8-byte length, and then JSON
-        if isinstance(file, io.BytesIO):
-            return safetensors.torch.load(file.getvalue())
         return safetensors.torch.load_file(file.name)
     if not head.startswith(b"PK"):  # torch's format before it was a zip file
         return torch.load(file, map_location="cpu", weights_only=True)
     if any(name.endswith("/constants.pkl") for name in zipfile.ZipFile(file).namelist()):
         raise ValueError("it is a TorchScript program, not a state dict")
-    file.seek(0)
     # Even with blanks allowed for every class, weights_only=True refuses a whole file for one
     # defaultdict, deque or subclass of dict, or for pickle protocol 4. Ours skips over those.
     module: Any = types.SimpleNamespace(__name__="tensors_only", Unpickler=_TensorsOnly)
-    return torch.load(file, map_location="cpu", weights_only=False, pickle_module=module)
+    return torch.load(file.name, "cpu", pickle_module=module, weights_only=False, mmap=True)
 
 
 class _Blank:

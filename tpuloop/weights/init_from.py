@@ -1,99 +1,145 @@
 """`init_from`: put weights from elsewhere into a model that has just been built."""
 
-import collections
-import fnmatch
 import os
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tpuloop.checkpoint.deferred import cast, deferred_value, loaded
 from tpuloop.checkpoint.load import read_from
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.run_folder import RunFolder
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config
-from tpuloop.errors import ConfigError, did_you_mean, some
+from tpuloop.errors import ConfigError, some
+from tpuloop.hf import hub, sources
+from tpuloop.hf.models import has_adapters
 from tpuloop.weights import files
+from tpuloop.weights.matching import Match, is_under, same
 
-# What torch.compile, FSDP and activation checkpointing put anywhere in a name.
-_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|orig_module|(fsdp|checkpoint)_wrapped_module)\.")
+Say = Callable[[str], None]
 
 
-def init_from(model: nn.Module, config: Config, say: Callable[[str], None]) -> None:
-    location, prefix = str(config.init_from), (config.init_prefix or "").rstrip(".")
-    values = _read(location, prefix)
-    state = state_of(model)
-    own = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    skipped = _skipped(own, config.init_skip)
-    source, clashes = _unwrapped(values, prefix)
-    chosen = _chosen(values, prefix, own, location) if prefix else source
-    strip, add = _prefixes(chosen, own.keys() - skipped)
-    offered = {
-        add + name.removeprefix(strip): t for name, t in source.items() if name.startswith(strip)
-    }
-    taken = {name: offered[name] for name in own if name in offered and name not in skipped}
+def init_from(model: nn.Module, config: Config, say: Say) -> dict[str, Tensor]:
+    """Returns the values of the tensors on the meta device, which are not read yet."""
+    location, prefix = str(config.init_from), config.init_prefix or ""
+    match = best_match(model, location, prefix, config.init_skip)
+    later = {}
+    if isinstance(match, _AdapterMatch):
+        sources.check_adapter_settings(model, match.settings, location)
+        if any(t.is_meta for name, t in match.own.items() if name not in match.aliases):
+            base = sources.base_of(match.settings, location)
+            of_base = best_match(model, base, "", config.init_skip, want_base=True)
+            of_base.missing = [name for name in of_base.missing if name not in match.taken]
+            later = _load(model, of_base, say)
+    elif has_adapters(model) and len(match.aliases) < len(match.own):
+        sources.check_base_can_come_later(model)
+    return later | _load(model, match, say)
 
-    way_out = "To start those afresh, as for a new head, list them under init_skip."
-    reshaped = [
-        f"{name} is {list(tensor.shape)} there and {list(own[name].shape)} here"
-        for name, tensor in taken.items()
-        if tensor.shape != own[name].shape
-    ]
-    if reshaped:
-        raise ConfigError(f"init_from: {location} has other shapes: {some(reshaped)}. {way_out}")
-    covered = {id(own[name]) for name in [*taken, *skipped]}  # a tied tensor needs only one name
-    absent = [name for name, tensor in own.items() if id(tensor) not in covered]
-    unexpected = [name for name in offered if name not in own]
-    if missing := [name for name in absent if "num_batches_tracked" not in name]:
-        spare = f" It has {some(unexpected)}, which the model does not." if unexpected else ""
-        raise ConfigError(f"init_from: {location} lacks {some(missing)}.{spare} {way_out}")
 
+def best_match(
+    model: nn.Module, location: str, prefix: str, skip: list[str], want_base: bool = False
+) -> Match:
+    """The first way to read the files that leaves nothing missing, or else the closest."""
+    tried = []
+    for match in _matches(model, location, prefix.rstrip("."), skip, want_base):
+        if not match.missing:
+            return match
+        tried.append(match)
+    return max(tried, key=lambda match: len(match.taken))
+
+
+class _AdapterMatch(Match):
+    settings: dict[str, Any]
+
+
+def _matches(
+    model: nn.Module, location: str, prefix: str, skip: list[str], want_base: bool
+) -> Iterator[Match]:
+    own = {name: value for name, value in state_of(model).items() if isinstance(value, Tensor)}
+    path = hub.download(location) if location.startswith(hub.HUB) else location
+    try:
+        values = _read(path, prefix, defer=any(tensor.is_meta for tensor in own.values()))
+    except files.NoWeights:
+        if want_base or not files.read_adapter(path):
+            raise
+        if not has_adapters(model):
+            raise ConfigError(
+                f"init_from: {location} is a PEFT adapter, and the model has none. Wrap the model "
+                "with get_peft_model, or merge the adapter into its base first."
+            ) from None
+    else:
+        yield Match(location, values, own, {name: name for name in own}, prefix, skip)
+        if as_base := sources.as_saved_by_transformers(model, values, prefix):
+            yield Match(location, as_base[0], own, as_base[1], prefix, skip)
+    if has_adapters(model) and not want_base and (adapter := files.read_adapter(path)):
+        match = _AdapterMatch(location, adapter[0], own, sources.adapter_aliases(model), "", skip)
+        match.settings = adapter[1]
+        yield match
+
+
+def _load(model: nn.Module, match: Match, say: Say) -> dict[str, Tensor]:
+    match.check()
+    state, taken = state_of(model), match.taken
+    real = [name for name in taken if not state[name].is_meta]
     with torch.no_grad():
-        for name, tensor in taken.items():
-            own[name].copy_(tensor)
+        for name in real:
+            state[name].copy_(loaded(taken[name]))
     now = state_of(model)
-    if any(now[name] is not own[name] and not _same(now[name], own[name]) for name in taken):
+    if any(now[name] is not state[name] and not same(now[name], state[name]) for name in real):
         model.load_state_dict(state)  # state_dict() gave copies, as get_extra_state may
 
+    strip, add = match.strip, match.add
     renamed = f" (names with {strip!r} in place of {add!r})" if strip != add else ""
-    say(f"Loaded {len(taken)} tensors from {location}{renamed}")
+    say(f"Loaded {len(taken)} tensors from {match.location}{renamed}")
+    for what, names in _notes(match, state).items():
+        if names:
+            say(f"  {what}: {some(names)}")
+    return {name: tensor for name, tensor in taken.items() if state[name].is_meta}
+
+
+def _notes(match: Match, state: Any) -> dict[str, list[str]]:
+    own, taken, skipped, strip = match.own, match.taken, sorted(match.skipped), match.strip
     last = {id(own[name]): name for name in taken}  # of tied names, the one that was copied last
-    loaded = {strip + name.removeprefix(add) for name in taken}
-    notes = {
-        "Started afresh, as init_skip asks": [n for n in sorted(skipped) if id(own[n]) not in last],
+    used = {strip + match.aliases[name].removeprefix(match.add) for name in taken}
+    return {
+        "Started afresh, as init_skip asks": [n for n in skipped if id(own[n]) not in last],
         "Loaded in spite of init_skip, through a tie": [n for n in skipped if id(own[n]) in last],
-        "Loaded, though outside init_prefix": sorted(loaded.difference(chosen)),
+        "Loaded, though outside init_prefix": sorted(used.difference(match.chosen)),
         "Loaded with a loss of precision": [
             f"{name} ({taken[name].dtype} to {own[name].dtype})"
             for name in last.values()
-            if taken[name].dtype != own[name].dtype and not _same(own[name], taken[name])
+            if _loses_precision(taken[name], own[name].dtype)
         ],
-        "Not in the file, and left as built": absent,
-        "Unexpected, and not loaded": unexpected,
-        f"Outside {strip!r}, and not loaded": [n for n in source if not n.startswith(strip)],
+        "Not in the file, and left as built": match.absent,
+        "Unexpected, and not loaded": match.unexpected,
+        f"Outside {strip!r}, and not loaded": [n for n in match.source if not n.startswith(strip)],
         "Tied here but different there, and not loaded": [
             f"{name} (tied to {winner})"
             for name in taken
-            if (winner := last[id(own[name])]) != name and not _same(taken[name], taken[winner])
+            if (winner := last[id(own[name])]) != name and not same(taken[name], taken[winner])
         ],
-        "Named like another tensor, and not loaded": clashes,
-        "Not plain tensors, and not loaded": _unreadable([*values, *files.flatten(state)]),
+        "Named like another tensor, and not loaded": match.clashes,
+        "Not plain tensors, and not loaded": _unreadable([*match.values, *files.flatten(state)]),
     }
-    for what, names in notes.items():
-        if names:
-            say(f"  {what}: {some(names)}")
 
 
-def _read(location: str, prefix: str) -> files.Values:
+def _loses_precision(tensor: Tensor, dtype: torch.dtype) -> bool:
+    widens = dtype is torch.float32 and tensor.dtype in (torch.bfloat16, torch.float16)
+    return tensor.dtype != dtype and not widens and not same(cast(tensor, dtype), tensor)
+
+
+def _read(location: str, prefix: str, defer: bool) -> files.Values:
     def model_of(checkpoint: Checkpoint) -> files.Values:
         entries = checkpoint.manifest.entries
         if "model" not in entries:
             raise ConfigError(f"init_from: {checkpoint.url} has {some(entries)}, but no model")
-        weights = checkpoint.value(entries["model"].trees[0])
+        tree = entries["model"].trees[0]
+        weights = deferred_value(checkpoint, tree) if defer else checkpoint.value(tree)
         values = list(files.flatten(weights))
-        if prefix not in entries or any(_is_under(name, prefix) for name, _ in values):
+        if prefix not in entries or any(is_under(name, prefix) for name, _ in values):
             return values
         if prefix != "model":
             raise ConfigError(
@@ -108,37 +154,6 @@ def _read(location: str, prefix: str) -> files.Values:
     return files.read(folder.url)
 
 
-def _unwrapped(values: files.Values, prefix: str) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors by their names without wrappers, and the names that lose to another."""
-    tensors = [(name, value) for name, value in values if isinstance(value, Tensor)]
-    tensors.sort(key=lambda pair: _is_under(pair[0], prefix))  # the last of a name wins
-    source = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors}
-    return source, [name for name, t in tensors if not _same(t, source[_WRAPPERS.sub("", name)])]
-
-
-def _is_under(name: str, prefix: str) -> bool:
-    return any(each.startswith(f"{prefix}.") for each in (name, _WRAPPERS.sub("", name)))
-
-
-def _chosen(values: files.Values, prefix: str, own: Collection[str], location: str) -> list[str]:
-    """The names that init_prefix picks. Some must be of use to the model."""
-    names = [name for name, value in values if isinstance(value, Tensor)]
-    chosen = [_WRAPPERS.sub("", name) for name in names if _is_under(name, prefix)]
-    if not chosen:
-        known = dict.fromkeys(head[:-1] for name in names for head, _ in _splits(name)[1:])
-        tops = [head for head in known if "." not in head]
-        raise ConfigError(
-            f"init_prefix: no tensor in {location} is under {prefix!r}."
-            f"{did_you_mean(prefix, known)} Leave it out, or choose from: {some(tops, 10)}"
-        )
-    if not _votes(chosen, own):
-        raise ConfigError(
-            f"init_prefix: under {prefix!r}, {location} has {some(chosen)}, and the model has "
-            "none of those. Choose another prefix, or leave it out."
-        )
-    return chosen
-
-
 def _unreadable(values: files.Values) -> list[str]:
     """Objects with tensors in them, and extra state that is not one tensor."""
     found = []
@@ -149,65 +164,3 @@ def _unreadable(values: files.Values) -> list[str]:
         elif files.holds_tensors(value) and not isinstance(value, Tensor):
             found.append(name)
     return list(dict.fromkeys(found))
-
-
-def _same(tensor: Tensor, other: Tensor) -> bool:
-    """Whether it has the other's values, by their bits, so that NaN equals NaN."""
-    if tensor is other or tensor.shape != other.shape:
-        return tensor is other
-    copies = (
-        torch.empty(other.shape, dtype=other.dtype).copy_(t.detach()) for t in (tensor, other)
-    )
-    return torch.equal(*(copy.view(-1).view(torch.uint8) for copy in copies))
-
-
-def _skipped(names: Collection[str], patterns: list[str]) -> set[str]:
-    """A pattern is a tensor's name, a module's name, or a glob."""
-    skipped: set[str] = set()
-    for pattern in patterns:
-        found = {*fnmatch.filter(names, pattern), *fnmatch.filter(names, f"{pattern}.*")}
-        if not found:
-            modules = {name.rpartition(".")[0] for name in names}
-            hint = did_you_mean(pattern, {*names, *modules})
-            raise ConfigError(f"init_skip: the model has no {pattern}.{hint}")
-        skipped |= found
-    return skipped
-
-
-def _votes(names: Collection[str], own: Collection[str]) -> Mapping[tuple[str, str], int]:
-    """How many names match, for each prefix to take off and prefix to put on."""
-    endings = collections.defaultdict(list)
-    for name in own:
-        for prefix, rest in _splits(name):
-            endings[rest].append(prefix)
-    votes = collections.Counter[tuple[str, str]]()
-    for name in names:
-        for strip, rest in _splits(name):
-            for add in endings.get(rest, ()):
-                # If both prefixes end alike, a shorter pair says the same.
-                if not strip or strip.split(".")[-2:] != add.split(".")[-2:]:
-                    votes[strip, add] += 1
-    return votes
-
-
-def _prefixes(names: Collection[str], own: Collection[str]) -> tuple[str, str]:
-    """What to take off the source's names, and what to put on, so that most names match."""
-    votes = _votes(names, own)
-    most = max(votes.values(), default=0)
-    best = [pair for pair, count in votes.items() if count == most]
-    best = [pair for pair in best if "[" not in pair[0]] or best  # a list is the last resort
-    if not best or ("", "") in best:
-        return "", ""
-    if len(best) > 1:
-        choices = some(sorted({strip or add for strip, add in best}))
-        raise ConfigError(
-            f"init_from fits the model equally well at each of {choices}. If the file holds "
-            "several models, set init_prefix to the one that you want."
-        )
-    return best[0]
-
-
-def _splits(name: str) -> list[tuple[str, str]]:
-    """Each way to cut a dotted name into a prefix and a rest."""
-    cuts = [0, *(match.end() for match in re.finditer(r"\.", name))]
-    return [(name[:cut], name[cut:]) for cut in cuts]

@@ -12,12 +12,13 @@ import torch_xla.backends
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
-from torch import Tensor, nn
+from torch import Tensor
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Batches, Device, Monitor, Say
 from tpuloop.backends.xla import counters, pod, private
+from tpuloop.backends.xla.autocast import mend_attention
 from tpuloop.distributed.group import Group
 from tpuloop.process import warn
 from tpuloop.state import State
@@ -29,12 +30,7 @@ class XlaDevice(Device):
         super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
         self._hosts = hosts or Group()
         self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
-
-    def prepare(self, module: nn.Module) -> None:
-        for inner in module.modules():
-            if getattr(inner, "use_kernels", False) is True:  # its train() would raise on XLA
-                warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
-                inner.use_kernels = False  # type: ignore[assignment]
+        mend_attention()
 
     def fp32_is_bf16(self) -> bool:
         return xr.device_type() == "TPU" and torch_xla.backends.get_mat_mul_precision() == "default"

@@ -49,6 +49,16 @@ class Spmd(Layout):
         for buffer in module.buffers():
             self._mark(buffer, None)
 
+    def on_device(self, whole: Tensor, blank: Tensor) -> Tensor:
+        split, like = self._split_dim(blank.shape) if self.shards else None, None
+        if split is not None:
+            counts = ",".join(str(self.chips if n == split else 1) for n in range(blank.dim()))
+            like = f"{{devices=[{counts}]<=[{self.chips}]}}"
+        everything = Box.whole(blank.shape)
+        parts = [whole[box.within(everything)] for box in self.boxes(blank.shape, like)]
+        copies = [torch.empty(part.shape, dtype=blank.dtype).copy_(part) for part in parts]
+        return self.assemble(copies, blank.shape, like)
+
     def _mark(self, tensor: Tensor, split: int | None) -> None:
         private.mark_sharding(tensor, self._mesh.get_op_sharding(_partition(tensor.dim(), split)))
 

@@ -1,0 +1,58 @@
+"""`hf://org/name`: a model on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+
+from tpuloop.errors import ConfigError
+
+HUB = "hf://"
+_CHOICES = (
+    ["model.safetensors"],
+    ["model.safetensors.index.json"],
+    ["adapter_model.safetensors", "adapter_config.json"],
+    ["pytorch_model.bin"],
+    ["pytorch_model.bin.index.json"],
+)
+
+
+def download(location: str, cached_only: bool = False) -> str:
+    """The local folder or file for `hf://org/name[@revision][/folder or file]`."""
+    try:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise ConfigError(f"init_from: {location} needs: pip install huggingface_hub") from None
+    parts = location.removeprefix(HUB).strip("/").split("/")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    inside = "/".join(parts[2:])
+
+    def fetch(name: str) -> str:
+        path = f"{inside}/{name}".strip("/")
+        options = {"revision": revision or None, "local_files_only": cached_only}
+        return hub.hf_hub_download(repository, path, **options)
+
+    why = ""
+    for names in [[""]] if os.path.splitext(inside)[1] else _CHOICES:
+        try:
+            first, *_ = map(fetch, names)
+            if first.endswith(".index.json"):
+                for shard in set(json.loads(Path(first).read_bytes())["weight_map"].values()):
+                    fetch(shard)
+            return os.path.dirname(first) if names[0] else first
+        except EntryNotFoundError as error:  # or, with no connection, not in the cache
+            why = why or _brief(error)
+        except Exception as error:  # the client's errors share no base class
+            raise ConfigError(f"init_from: cannot get {location}: {_brief(error)}") from None
+    raise ConfigError(f"init_from: found no weights at {location}: {why}")
+
+
+def recorded_base(name: str, cached_only: bool) -> str:
+    """Where the weights are that an adapter's config names: a folder, or a model on the hub."""
+    if os.path.exists(name) or name.startswith(("/", ".")) or "://" in name:
+        return name
+    return download(HUB + name, cached_only)
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]
