@@ -39,7 +39,7 @@ setup(
         # torch_xla's own `tpu` extra pins libtpu 0.0.21, which has no wheel for Python 3.13.
         "tpu": [*XLA_TORCH, "torch_xla==2.9.0", "libtpu>=0.0.21,<0.0.22", "tpu-info"],
         "torchtpu": ["torch==2.14.1", "torch_tpu>=0.2,<0.3"],
-        "examples": ["scikit-learn", "transformers>=5"],
+        "examples": ["scikit-learn", "transformers>=5", "peft"],
         "tensorboard": ["tensorboard"],
         "plot": ["matplotlib>=3.7"],
         "gcs": ["gcsfs>=2024.12"],
@@ -65,7 +65,6 @@ setup(
             "accelerate",
             "datasets",
             "lightning",
-            "peft",
             "torchdata",
             "torchmetrics",
         ],

@@ -12,7 +12,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tpuloop
@@ -46,10 +45,8 @@ class CausalLM(tpuloop.Engine):
         return self.blocks[:cut] if split == "train" else self.blocks[cut:]
 
     def build_model(self):
-        # Full-precision weights: train.precision makes the arithmetic bf16. XLA has no hub kernels.
-        return AutoModelForCausalLM.from_pretrained(
-            self.config.params["model"], dtype=torch.float32, use_kernels=False
-        )
+        # Trained weights stay fp32: train.precision makes the arithmetic bf16.
+        return AutoModelForCausalLM.from_pretrained(self.config.params["model"], dtype="float32")
 
     def build_optimizer(self, model):
         matrices = [p for p in model.parameters() if p.dim() > 1]
@@ -57,34 +54,12 @@ class CausalLM(tpuloop.Engine):
         groups = [{"params": matrices}, {"params": biases_and_norms, "weight_decay": 0.0}]
         return tpuloop.instantiate(self.config.optimizer, groups)
 
-    def token_losses(self, batch):
-        """Each row's summed loss and its count of tokens. Padding on the right needs no mask."""
-        ids, targets = batch["input_ids"], F.pad(batch["labels"][:, 1:], (0, 1), value=-100)
-        logits = self.state.model(ids, attention_mask=self.causal_mask(ids), use_cache=False).logits
-        losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-        return losses.view_as(targets).sum(1), (targets != -100).sum(1)
-
-    def causal_mask(self, ids):
-        """Given a 2-D mask or none, Transformers reads values back from the device at each step."""
-        places = torch.arange(ids.shape[1], device=ids.device)
-        return torch.where(places[:, None] >= places, 0.0, -1e9).expand(len(ids), 1, -1, -1)
-
-    def loss(self, batch):
-        sums, counts = self.token_losses(batch)
-        return {"loss": sums.sum() / counts.sum(), "weight": counts.sum()}
-
-    def metrics(self, batch):
-        sums, counts = self.token_losses(batch)
-        return {"loss": sums / counts, "weight": counts}
-
     def summarize(self, values):
         loss = super().summarize(values)["loss"]
         return {"loss": loss, "perplexity": math.exp(loss)}
 
     def save_extras(self, folder):
         self.tokenizer.save_pretrained(folder)
-        self.state.model.config.save_pretrained(folder)
-        self.state.model.generation_config.save_pretrained(folder)
 
 
 def read(path):

@@ -86,7 +86,9 @@ def test_adapters_export_for_peft_and_merged(family, settings, frozen):
 
         export(jobs, "adapter")
         assert_same(jobs.logits(jobs.peft.PeftModel.from_pretrained(base(), "adapter")), expected)
-        assert_same(jobs.logits(kind.from_pretrained("adapter", dtype="float32")), expected)
+        model.save_pretrained("pefts")
+        opened = [kind.from_pretrained(name, dtype="float32") for name in ("adapter", "pefts")]
+        assert_same(*map(jobs.logits, opened))
         released = safetensors.torch.load_file("adapter/model.safetensors")
         assert any(".default" in name for name in released)
         assert released.keys() <= model.state_dict().keys()

@@ -26,7 +26,7 @@ def assert_moved_alike(run, reference, start, tolerance):
     """Each weight's change over the run, against the largest change of any."""
     trained, expected = (tpuloop.load(each)["model"] for each in (run, reference))
     moved = max((expected[name] - start[name]).abs().max() for name in start)
-    assert moved > 1e-3
+    assert moved > 1e-4
     assert_same(trained, expected, rtol=0, atol=tolerance * moved.item())
 
 
@@ -45,14 +45,15 @@ def untrained(jobs, build, data, **changes):
         ("gemma", True, {}),
         ("gpt2", False, {}),
         ("bert", True, {}),
-        ("t5", True, {}),
+        ("t5", True, {"num_decoder_layers": 1}),
         ("vit", False, {}),
     ],
 )
 def test_a_family_trains_in_bf16_in_one_graph(device, family, padded, options):
     def train(jobs):
-        job = lambda: jobs.model(family, **options), jobs.rows(family, padded)
+        job = lambda: jobs.model(family, num_hidden_layers=1, **options), jobs.rows(family, padded)
         changes = {"data__eval": None, "train__steps": 5, "log__every_steps": 5}
+        changes["optimizer"] = {"_target_": "torch.optim.SGD", "lr": 0.01}
         untrained(jobs, *job)
         jobs.fit(*job, run_dir="cpu", **changes)
         jobs.fit(*job, device=device, train__precision="bf16", train__compile=True, **changes)

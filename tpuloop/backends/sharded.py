@@ -93,7 +93,12 @@ class Sharded(Replicated):
             inside = inner in block_of and inner is not block_of[inner]
             gather = _Gather([root, block_of[inner]] if inside else [root])
             inner.register_forward_pre_hook(gather, prepend=True)
-        root(lambda: None)  # FSDP takes the first module that runs as its root
+        if self._will_fill:
+            device = self.device.torch_device
+            root._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
+            root._get_fsdp_state()._lazy_init()  # as a call would, without gathering any weights
+        else:
+            root(lambda: None)  # FSDP takes the first module that runs as its root
         self._roots.append(root)
         self._units += [*blocks, root]
         self.release()
@@ -107,8 +112,6 @@ class Sharded(Replicated):
         self._will_fill = True
         place(module)
         self._will_fill = False
-        device = self.device.torch_device
-        self._roots[-1]._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
         for name, whole in values:
             parameter = module.get_parameter(name)
             (box,) = self.boxes(whole.shape, parameter if self.is_sharded(parameter) else None)

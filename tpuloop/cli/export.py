@@ -66,7 +66,7 @@ def _contents(
     if merge:
         model = trained_model(extras, list(tensors))
         tensors = merged(model, with_base(checkpoint, model, tensors), extras)
-    elif adapter := hf.adapter(tensors, extras, _trained(checkpoint)):
+    elif adapter := hf.adapter(tensors, extras):
         files[ADAPTER_WEIGHTS] = adapter
         notes.append("An adapter, for PeftModel.from_pretrained. For a whole model, add --merge.")
     notes += hf.fit_config(tensors, extras, dtype)
@@ -78,15 +78,6 @@ def _contents(
         notes.append(f"Tied, and written once: {some(ties)}")
     files[WEIGHTS] = {name: tensors[name] for name in kept.values()}
     return {file: {n: _as(dtype, n, t) for n, t in each.items()} for file, each in files.items()}
-
-
-def _trained(checkpoint: Checkpoint) -> list[str]:
-    """The names of the parameters that the optimizer has state for."""
-    entry = checkpoint.manifest.entries.get("optimizer")
-    state = checkpoint.outline(entry.trees[0]) if entry else None
-    names = checkpoint.about("optimizer").get("names", []) if entry else []
-    numbers = state.get("state", {}) if isinstance(state, dict) else {}
-    return [name for number, name in enumerate(names) if number in numbers]
 
 
 def _as(dtype: torch.dtype | None, name: str, tensor: Tensor) -> Tensor:

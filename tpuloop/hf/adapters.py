@@ -25,7 +25,8 @@ def file_names(model: Any) -> dict[str, str]:
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     marks = {name: torch.empty(tensor.shape, device="meta") for name, tensor in tensors.items()}
     own = {id(mark): name for name, mark in marks.items()}
-    saved = peft.get_peft_model_state_dict(model, marks, adapter, _has_own_embeddings(model))
+    resized = _has_own_embeddings(model)
+    saved = peft.get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=resized)
     if not all(id(mark) in own for mark in saved.values()):  # this method computes what it saves
         return {}
     return {name: own[id(mark)] for name, mark in saved.items()}

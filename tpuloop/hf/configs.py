@@ -27,7 +27,8 @@ def write(model: Any, init_from: str | None, folder: Path) -> None:
     if has_adapters(model):
         from tpuloop.hf.adapters import file_names
 
-        facts = {"names": file_names(model), "users_config": CONFIG in users}
+        trained = [name for name, each in model.named_parameters() if each.requires_grad]
+        facts = {"names": file_names(model), "trained": trained, "users_config": CONFIG in users}
         (folder / ADAPTER_NAMES).write_text(json.dumps(facts), encoding="utf-8")
         if ADAPTER_CONFIG not in users:
             _write_adapter_config(model, init_from, folder)

@@ -17,9 +17,7 @@ Files = dict[str, bytes]
 _NOT_WHOLE = "this-export-is-not-a-whole-model--see-tpuloop-export---merge.safetensors"
 
 
-def adapter(
-    tensors: dict[str, Tensor], files: Files, trained: Collection[str]
-) -> dict[str, Tensor]:
+def adapter(tensors: dict[str, Tensor], files: Files) -> dict[str, Tensor]:
     """The contents of PEFT's file, if the run had adapters. `files` loses what was only for us."""
     if ADAPTER_NAMES not in files:
         return {}
@@ -33,8 +31,9 @@ def adapter(
         warn(f"no adapter file is written, since {why}")
         files.pop(ADAPTER_CONFIG, None)
         return {}
+    trained = [name for name in facts["trained"] if name in tensors]
     held = {id(tensors[name]) for name in names.values()}
-    if others := [name for name in trained if name in tensors and id(tensors[name]) not in held]:
+    if others := [name for name in trained if id(tensors[name]) not in held]:
         warn(
             f"the run also trained {some(others)}, which an adapter does not hold. Export with "
             "--merge, or list their modules under modules_to_save."

@@ -25,6 +25,8 @@ def prepare_all(models: list[Any], device_type: str) -> None:
     _adapt_library()
     for model in models:
         model.warn_if_padding_and_no_attention_mask = _do_nothing  # it looks at the tokens
+        if getattr(model, "loss_type", "") is None:  # the default, which it would log in mid-graph
+            model.loss_type = "ForCausalLM"
     for module in nn.ModuleList(models).modules():
         if hasattr(module, "_gradient_checkpointing_func"):
             module._gradient_checkpointing_func = checkpoint  # type: ignore[assignment]
@@ -89,7 +91,9 @@ def _documents(find: Callable[..., Any], positions: Tensor, *args: Any, **kwargs
     if positions.device.type not in _TPUS:
         return find(positions, *args, **kwargs)
     starts = positions[:, 1:] != positions[:, :-1] + 1
-    return torch.nn.functional.pad(starts.int().cumsum(-1), (1, 0))
+    places = torch.arange(positions.shape[1], device=positions.device)
+    # A cumulative sum that costs no more than the mask, and needs no loop on the device.
+    return (starts[:, None] & (places[1:] <= places[:, None])).sum(-1)
 
 
 def _checkpoint_anywhere(torchs: Callable[..., Any], function: Any, *args: Any, **how: Any) -> Any:

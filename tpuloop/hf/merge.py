@@ -58,9 +58,13 @@ def merged(model: Any, get: Callable[[str], Tensor], files: dict[str, bytes]) ->
     if not has_adapters(model):
         return {name: get(name) for name in model.state_dict()}
     from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
 
     paths = {module: path for path, module in model.named_modules()}
     layers = {m.get_base_layer(): m for m in paths if isinstance(m, BaseTunerLayer)}
+    for module in list(paths):  # unload() would bring back the untrained one
+        if isinstance(module, ModulesToSaveWrapper) and module.active_adapters:
+            module.original_module = module.modules_to_save[module.active_adapters[0]]
     plain, tensors = model.unload(), {}
     for name in plain.state_dict():
         path, _, leaf = name.rpartition(".")

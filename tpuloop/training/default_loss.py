@@ -112,9 +112,9 @@ def _is_flattened(batch: Mapping[str, Any], rows: int) -> bool:
 def _flattened_metrics(
     model: nn.Module, batch: Mapping[str, Any], real: Tensor
 ) -> dict[str, Tensor]:
-    positions = batch["position_ids"]
+    positions = batch["position_ids"].cpu()
     examples = ((positions == positions[:, :1]).cumsum(1) - 1).clamp(max=len(real) - 1)
-    labels = torch.where(real[examples], batch["labels"], UNSCORED)
+    labels = torch.where(real.cpu()[examples].to(real.device), batch["labels"], UNSCORED)
     values = _own_metrics(model, {**batch, "labels": labels}, rows=1)
     values["weight"] = values["weight"] / real.sum().clamp(min=1)
     return {name: value.expand(len(real)) for name, value in values.items()}

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,21 +44,29 @@ def best_match(
     model: nn.Module, location: str, prefix: str, skip: list[str], want_base: bool = False
 ) -> Match:
     """The first way to read the files that leaves nothing missing, or else the closest."""
-    tried = []
-    for match in _matches(model, location, prefix.rstrip("."), skip, want_base):
-        if not match.missing:
-            return match
-        tried.append(match)
+    tried, errors = [], []
+    for make in _matches(model, location, prefix.rstrip("."), skip, want_base):
+        try:
+            tried.append(make())
+        except ConfigError as error:
+            errors.append(error)
+            continue
+        if not tried[-1].missing:
+            return tried[-1]
+    if errors:
+        raise errors[0]
     return max(tried, key=lambda match: len(match.taken))
 
 
 class _AdapterMatch(Match):
-    settings: dict[str, Any]
+    def __init__(self, settings: dict[str, Any], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.settings = settings
 
 
 def _matches(
     model: nn.Module, location: str, prefix: str, skip: list[str], want_base: bool
-) -> Iterator[Match]:
+) -> Iterator[Callable[[], Match]]:
     own = {name: value for name, value in state_of(model).items() if isinstance(value, Tensor)}
     path = hub.download(location) if location.startswith(hub.HUB) else location
     try:
@@ -71,13 +80,12 @@ def _matches(
                 "with get_peft_model, or merge the adapter into its base first."
             ) from None
     else:
-        yield Match(location, values, own, {name: name for name in own}, prefix, skip)
+        yield partial(Match, location, values, own, {name: name for name in own}, prefix, skip)
         if as_base := sources.as_saved_by_transformers(model, values, prefix):
-            yield Match(location, as_base[0], own, as_base[1], prefix, skip)
+            yield partial(Match, location, as_base[0], own, as_base[1], prefix, skip)
     if has_adapters(model) and not want_base and (adapter := files.read_adapter(path)):
-        match = _AdapterMatch(location, adapter[0], own, sources.adapter_aliases(model), "", skip)
-        match.settings = adapter[1]
-        yield match
+        (values, settings), aliases = adapter, sources.adapter_aliases(model)
+        yield partial(_AdapterMatch, settings, location, values, own, aliases, "", skip)
 
 
 def _load(model: nn.Module, match: Match, say: Say) -> dict[str, Tensor]:
