@@ -67,6 +67,31 @@ def test_a_family_trains_in_bf16_in_one_graph(device, family, padded, options):
 
 
 @ACCELERATORS
+def test_a_mixture_of_experts_trains_in_one_graph(device):
+    def train(jobs):
+        job = lambda: jobs.model("qwen-moe", num_hidden_layers=1), jobs.rows("llama", False)
+        untrained(jobs, *job)
+        changes = {"data__eval": None, "optimizer__lr": 0.01}
+        jobs.fit(*job, run_dir="cpu", **changes)
+        jobs.fit(*job, device=device, train__compile=True, **changes)
+
+    said = output_of(train, device)
+    assert said.count("warning:") == 1 and "each of the 3 experts runs on every token" in said
+    assert_moved_alike("run", "cpu", tpuloop.load("start")["model"], 0.03)
+
+
+@pytest.mark.xla
+def test_a_read_inside_transformers_is_named_with_its_cure():
+    def train(jobs):
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+        build = lambda: jobs.model("llama", num_hidden_layers=1, rope_parameters=rope)  # noqa: E731
+        jobs.fit(build, jobs.rows("llama", False), device="xla", data__eval=None)
+
+    said = output_of(train)
+    assert "modeling_rope_utils.py, line" in said and "rope_type to default" in said
+
+
+@ACCELERATORS
 @pytest.mark.parametrize("how", ["setting", "while building", "in setup"])
 def test_recomputed_layers_give_adapters_their_gradients(device, how):
     def train(jobs):

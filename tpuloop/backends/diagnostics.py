@@ -12,6 +12,12 @@ from tpuloop.trees import Packed
 _WARM_UP = 5  # steps of a launch that are expected to compile
 _SPARE_COMPILES = 3  # XLA also compiles anew when a rate reaches exactly 0, and the like
 _A_HOOK = "A hook probably takes another branch, or makes a tensor of another size, at some steps."
+_CURES = {  # by a file of Transformers
+    "modeling_rope_utils.py": (
+        "Dynamic and long RoPE look at the sequence's length. For sequences within the model's "
+        "original length, set the config's rope_type to default."
+    ),
+}
 
 
 class Recompiles:
@@ -60,6 +66,17 @@ class Recompiles:
                         break
             self._latest = shapes
         return change
+
+
+def advice_on_read(line: str) -> str:
+    """What to do about a read from the device at a line that `users_line` gave."""
+    path = Path(line.rpartition(", line ")[0])
+    if not {"site-packages", "dist-packages"} & set(path.parts):
+        return "Keep it as a tensor, or give it to self.log()."
+    return _CURES.get(path.name) or (
+        "That line is a library's. Results are still right. Look there for a setting that skips "
+        'it, such as an experts_implementation other than "eager", or override that method.'
+    )
 
 
 def users_line(frames: Sequence[traceback.FrameSummary]) -> str | None:

@@ -10,6 +10,7 @@ from transformers import AttentionMaskInterface, masking_utils, modeling_utils
 
 from tpuloop.backends.recompute import recompute
 from tpuloop.errors import Error
+from tpuloop.hf.experts import fix_shapes
 from tpuloop.hf.models import is_unmodified
 from tpuloop.process import warn
 from tpuloop.trees import tensors_in
@@ -24,6 +25,7 @@ def prepare_all(models: list[Any], device_type: str) -> None:
         return
     _adapt_library()
     for model in models:
+        fix_shapes(model)
         model.warn_if_padding_and_no_attention_mask = _do_nothing  # it looks at the tokens
         if getattr(model, "loss_type", "") is None:  # the default, which it would log in mid-graph
             model.loss_type = "ForCausalLM"

@@ -9,7 +9,7 @@ import torch
 
 from tpuloop.backends import dynamo
 from tpuloop.backends.device import Say
-from tpuloop.backends.diagnostics import Recompiles, users_line
+from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
 from tpuloop.backends.torchtpu import private
 from tpuloop.trees import Packed
 
@@ -36,7 +36,7 @@ class Diagnostics:
         if looks and self._read_at:
             self._warn(
                 f"a step reads a value back from the device at {self._read_at}, so the TPU waits "
-                "for the host. Keep it as a tensor, or give it to self.log()."
+                f"for the host. {advice_on_read(self._read_at)}"
             )
 
     def _note_read(self) -> None:

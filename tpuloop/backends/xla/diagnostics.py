@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tpuloop.backends.diagnostics import Recompiles, users_line
+from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
 from tpuloop.backends.xla import counters
 from tpuloop.errors import Error
 from tpuloop.trees import Packed
@@ -63,7 +63,7 @@ class Diagnostics:
             self._once(
                 "read",
                 f"a step reads a value back from the device{at}, which stalls XLA and runs part "
-                "of the step twice. Keep it as a tensor, or give it to self.log().",
+                f"of the step twice. {advice_on_read(where or '')}",
             )
 
     def _once(self, kind: str, text: str) -> None:
