@@ -59,8 +59,9 @@ lint: .venv/installed
 bench: .venv-bench/installed .venv-torchtpu/installed
 	TPULOOP_TORCHTPU_PYTHON="$(CURDIR)/.venv-torchtpu/bin/python" .venv-bench/bin/python benchmarks/run.py $(ARGS)
 
+# ARGS picks from cpu, xla, "2 ranks" and pretrain.
 storm: .venv/installed
-	.venv/bin/python tests/storm.py
+	.venv/bin/python tests/storm.py $(ARGS)
 
 # 1,000 drawn jobs. ARGS takes --device xla, --jobs N, --first SEED, and --seed SEED to show one.
 hunt: .venv/installed

@@ -41,6 +41,7 @@ setup(
         "torchtpu": ["torch==2.14.1", "torch_tpu>=0.2,<0.3"],
         "examples": ["scikit-learn", "transformers>=5", "peft"],
         "tensorboard": ["tensorboard"],
+        "wandb": ["wandb>=0.19"],
         "plot": ["matplotlib>=3.7"],
         "gcs": ["gcsfs>=2024.12"],
         "s3": ["s3fs>=2024.12"],
@@ -53,7 +54,7 @@ setup(
             "scikit-learn",
         ],
         "dev": [
-            "tpuloop[test,examples,gcs,s3,tensorboard,plot]",
+            "tpuloop[test,examples,gcs,s3,tensorboard,wandb,plot]",
             "ruff>=0.17,<0.18",
             "mypy>=2.5,<2.6",
             "types-PyYAML",

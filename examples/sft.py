@@ -1,4 +1,4 @@
-"""Teach a chat model from a JSONL file, with a line {"messages": [{"role":, "content":}, ...]} each.
+"""Teach a chat model from a JSONL file of {"messages": [{"role":, "content":}, ...]} lines.
 
 python sft.py params.data=chats.jsonl       # LoRA; params.lora=null trains all the weights
 PeftModel.from_pretrained(base, "runs/sft/export")
@@ -20,17 +20,16 @@ import tpuloop.cli
 
 class Sft(tpuloop.Engine):
     def build_dataset(self, split):
-        params = self.config.params
+        params, length = self.config.params, max(self.config.data.collate["lengths"])
         if split == "train":
             self.name = self.config.init_from.removeprefix("hf://")
             self.tokenizer = AutoTokenizer.from_pretrained(self.name)
             if not self.tokenizer.chat_template:
                 raise tpuloop.ConfigError(f"{self.name} has no chat template: take a chat model")
-            self.chats = read(
-                params["data"], self.tokenizer, max(self.config.data.collate["lengths"])
-            )
+            self.chats = read(params["data"], self.tokenizer, length)
         cut = len(self.chats) - math.ceil(len(self.chats) * params["held_out"])
-        return self.chats[:cut] if split == "train" else self.chats[cut:]
+        chats = self.chats[:cut] if split == "train" else self.chats[cut:]
+        return tpuloop.Pack(chats, length) if params.get("pack") else chats
 
     def build_model(self):
         params = self.config.params

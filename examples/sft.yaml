@@ -15,4 +15,5 @@ params:
   held_out: 0.05          # the share at the end of the file that is only evaluated
   lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # null trains all the weights
   frozen_dtype: bfloat16  # of the base under LoRA
+  pack: false             # true fills rows of the longest length with several chats each
   sample_tokens: 32

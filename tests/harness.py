@@ -31,6 +31,13 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TF_CPP_MIN_LOG_LEVEL="3" if HAS_RIG else "2",  # its plugin logs harmless errors
     HF_HUB_OFFLINE="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_X_DISABLE_META="true",  # with the next, all that asks about the machine
+    WANDB_X_DISABLE_STATS="true",
+    WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9",
+    GCE_METADATA_HOST="127.0.0.1:9",
     PYTHONWARNINGS="ignore:<TorchTpu/Performance/TcMalloc/",
     TORCH_DEVICE_BACKEND_AUTOLOAD="0",  # TorchTPU is slow to import, so only its tests do
     PYTHONPATH=os.pathsep.join([str(ROOT), str(TESTS)]),
@@ -272,6 +279,13 @@ def fit(*overrides, **changes):
 def rows(run="run", having="step"):
     lines = Path(run, "metrics.jsonl").read_text().splitlines()
     return [row for row in map(json.loads, lines) if having in row]
+
+
+def rows_with_speed(run="run"):
+    """As trackers get them."""
+    lines = Path(run, "speed.jsonl").read_text().splitlines()
+    speeds = {row["step"]: row for row in map(json.loads, lines)}
+    return [row | speeds[row["step"]] if "train/loss" in row else row for row in rows(run)]
 
 
 def losses(run="run"):

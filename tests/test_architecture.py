@@ -37,10 +37,14 @@ OPTIONAL = {
     "checkpoint.bucket": {"checkpoint.run_folder"},
     "data.stream": {"training.build"},
     "report.tensorboard": {"report.metrics"},
+    "report.wandb": {"report.metrics"},
+    "data.mix": {"data.composed", "__init__"},
+    "data.pack": {"data.composed", "__init__"},
     "standalone": {"__init__"},
     "weights": {"training.model_start", "cli.export"},
     "hf": {
         *("training.blocks", "training.build", "training.model_start", "cli.export"),
+        "report.flops",
         *("weights.base", "weights.files", "weights.init_from", "weights.meta"),
     },
 }

@@ -19,7 +19,17 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from harness import Child, assert_same_run, config, fit, isolated, job, rows, saved_steps
+from harness import (
+    Child,
+    assert_same_run,
+    config,
+    fit,
+    isolated,
+    job,
+    rows,
+    rows_with_speed,
+    saved_steps,
+)
 
 import tpuloop
 from tpuloop.cli import main
@@ -161,7 +171,7 @@ def test_an_unruly_tracker_changes_nothing_and_is_warned_about_once_a_method(cap
     assert [err.count(why) for why in ("no login", "no network", "no run")] == [1, 1, 1]
     fit("run_dir=straight")
     assert_same_run("straight", "run")
-    assert heard == rows("straight")
+    assert heard == rows_with_speed() and rows() == rows("straight")
 
 
 @pytest.mark.core

@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, Child, assert_same, assert_same_run, cli, fit, isolated, python, rows
 from sklearn.metrics import roc_auc_score
+from storm import poisoned_pretraining
 
 import tpuloop
 
@@ -161,3 +162,23 @@ def test_the_fashion_mnist_config_reads_its_file_format():
     roots = "data.train.root=.", "data.eval.root=.", "device=cpu", "eval.batch_size=2"
     cli("train", ROOT / "configs/fashion_mnist.yaml", "run_dir=run", *roots).ok()
     assert rows()[-1]["eval/examples"] == 3
+
+
+SMALL_GPT = "params.gpt={length: 32, width: 16, layers: 1, heads: 2}", "eval.batch_size=512"
+
+
+def test_pretrain_learns_both_corpora_and_logs_samples(device):
+    copied("pretrain.yaml")
+    short = "train.steps=30", "scheduler.warmup_steps=2", "scheduler.decay_steps=5"
+    result = script(copied("pretrain.py"), *SMALL_GPT, *short, f"device={device}").wait().ok()
+    assert "warning" not in result.err and "Mix: prose 33.3%" in result.out
+    last = rows("runs/pretrain")[-1]
+    assert last["eval/prose/bits_per_byte"] < 5.5 and last["eval/code/bits_per_byte"] < 5.5
+    assert last["eval/code/sample"].startswith("def ")
+
+
+def test_pretrain_with_muon_and_poisoned_batches_ends_alike_after_kills():
+    more = "params.poison_every=200", "params.matrices._target_=torch.optim.Muon", "train.steps=90"
+    assert poisoned_pretraining(*SMALL_GPT, *more, steps_a_kill=60) >= 2
+    steps = rows(having="train/skipped")
+    assert 0 < sum(row["train/loss"] is None for row in steps) <= steps[-1]["train/skipped"]

@@ -230,6 +230,13 @@ def test_sft_trains_all_weights_alike_from_an_untidy_file_and_after_a_kill(sft):
     assert_same_run("run", "other")
 
 
+def test_sft_scores_packed_chats_as_it_does_each_alone(sft):
+    result = sft("run_dir=run", "params.pack=true", "data.collate.lengths=[24,48]").wait().ok()
+    assert "Pack: 12 documents in 4 rows of 48 tokens" in result.out
+    logged = rows(having="eval/loss")[-1]["eval/loss"]
+    assert isolated(held_out_loss, True, env=HF) == pytest.approx(logged, rel=1e-5)
+
+
 def test_sft_names_the_line_of_a_bad_row(sft):
     turn = {"role": "user", "content": "hi"}
     bad_rows = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from harness import checkpoints, cli, config, fit, isolated, job, losses, rows
+from harness import checkpoints, cli, config, fit, isolated, job, losses, rows_with_speed
 
 import tpuloop
 from tpuloop.cli import main
@@ -26,7 +26,7 @@ def test_the_start_and_the_end_say_what_happened_across_restarts():
     out = killed_twice("train.accumulate=2")
     assert "Training on CPU: 93 parameters" in out
     assert "12 steps of 8 samples (2 micro-batches x 4), with 40 samples in an epoch" in out
-    assert re.search(r"step 9/12: loss \S+ lr \S+ \S+ samples/s, \S+ left", out)
+    assert re.search(r"step 9/12: loss \S+ lr \S+ grad_norm \S+ \S+ samples/s, \S+ left", out)
     assert f"Checkpoint: {checkpoints()[-1].absolute()}" in out
     accounts = "training .* compiling .* data .* eval .* saving .* steps redone .* \\(4 or more\\)"
     assert re.search(f"Time over 3 launches: {accounts}", out)
@@ -66,7 +66,7 @@ def test_a_tracker_hears_where_the_launch_starts_and_every_row():
     fit("train.steps=5")
     heard = []
     fit(log__to=[{"_target_": Tracker, "note": heard.append}])
-    assert heard == [("start", 5), *rows()[6:], "close"]
+    assert heard == [("start", 5), *rows_with_speed()[6:], "close"]
     with pytest.raises(tpuloop.ConfigError, match="Did you mean tensorboard"):
         fit("log.to=[tensorbord]")
 
@@ -80,7 +80,8 @@ def test_plot_draws_each_metric_and_marks_restarts(capsys):
     drawing = Path("curves.svg").read_text()
     for text in ("train/loss", "train/lr", "eval/loss", "eval/accuracy", "_costs $5$", "restart"):
         assert f">{text}</text>" in drawing
-    assert drawing.count("stroke-dasharray") == 2 * 4 + 1  # in each panel, and in the legend
+    assert ">speed/samples_per_s</text>" in drawing and ">train/grad_norm</text>" in drawing
+    assert drawing.count("stroke-dasharray") == 2 * 6 + 1  # in each panel, and in the legend
     assert main(["plot", "nowhere"]) == 2 and "is it a run folder" in capsys.readouterr().err
 
 

@@ -17,7 +17,7 @@ SETTINGS = """
 run_dir seed device engine init_from init_skip init_prefix resume_from model optimizer scheduler
 data.train data.eval data.batch_size data.workers data.shuffle data.collate data.eval_collate
 train.steps train.epochs train.max_minutes train.accumulate train.clip_norm train.precision
-train.compile train.compile_cache train.deterministic
+train.compile train.compile_cache train.deterministic train.recompute train.skip resume_reset
 eval.every_steps eval.every_epochs eval.batch_size eval.best eval.mode eval.patience
 checkpoint.every_steps checkpoint.every_epochs checkpoint.every_minutes checkpoint.keep_last
 checkpoint.keep_every_steps checkpoint.frozen

@@ -15,6 +15,8 @@ _HOMES = {
     "ConfigError": "errors",
     "Engine": "engine",
     "Error": "errors",
+    "Mix": "data.mix",
+    "Pack": "data.pack",
     "PadCollate": "data.padding",
     "State": "state",
     "WarmupDecay": "schedule",
@@ -27,6 +29,8 @@ if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
     from tpuloop.backends.recompute import recompute as recompute
     from tpuloop.checkpoint.load import load as load
     from tpuloop.config.targets import instantiate as instantiate
+    from tpuloop.data.mix import Mix as Mix
+    from tpuloop.data.pack import Pack as Pack
     from tpuloop.data.padding import PadCollate as PadCollate
     from tpuloop.engine import Engine as Engine
     from tpuloop.errors import CheckpointError as CheckpointError

@@ -35,7 +35,7 @@ from tpuloop.state import State
 from tpuloop.training import build, default_loss, launch, model_start, policy
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.edits import Edits
-from tpuloop.training.eval_set import EvalSet
+from tpuloop.training.eval_set import EvalSets
 from tpuloop.training.evaluate import EvalFailure, Evaluator, means
 from tpuloop.training.scalars import Loss
 from tpuloop.training.step import Stepper
@@ -61,6 +61,8 @@ class Engine:
     every rank. Creating an engine touches no device and no run folder.
     """
 
+    eval_name: str | None = None  # of the set that an eval is scoring, if the sets have names
+
     # The loop. Private names have two underscores, so that a subclass's own cannot replace them.
 
     def __loop(self, feed: Feed, hand_over: bool) -> Generator[State]:
@@ -72,7 +74,7 @@ class Engine:
             while going and (step := next(steps, None)):
                 with reporter.step(step.micro_batches), stepper.step(), feed.explaining():
                     runner.run(step.micro_batches)  # self.update, or its replayed graph
-                    step_scheduler(state.scheduler, state.step + 1)
+                    step_scheduler(state.scheduler, state.scheduled_steps + 1)
                     state.advance(step.cursor)  # the step count and the data position, at once
                     if _overrides(self, "after_step"):
                         if policy.is_due(config.checkpoint, state):
@@ -85,7 +87,7 @@ class Engine:
 
                 if policy.log_is_due(config.log, state):
                     self.__log_step()  # the only wait for the device
-                if self.__evaluator and policy.is_due(config.eval, state):
+                if self.__evaluators and policy.is_due(config.eval, state):
                     state.progress.eval_pending = True
                 going = self.__between_steps()
 
@@ -104,6 +106,7 @@ class Engine:
         """Evaluate, agree and save. Returns whether another step follows."""
         config, state, checkpointer = self.config, self.state, self.__checkpointer
         checkpointer.check(state, self.__edits)
+        self.__stepper.catch_up()
         if state.progress.eval_pending:
             self.__evaluate()
 
@@ -111,7 +114,7 @@ class Engine:
         state.progress.finished = policy.finish(config.eval, state, requests)
         if state.progress.finished:
             self.__log_step()  # the last step is logged, however the run ends
-        if self.__evaluator and policy.owes_closing_eval(state):
+        if self.__evaluators and policy.owes_closing_eval(state):
             self.__evaluate()
 
         decision = policy.decide(config.checkpoint, state, requests, checkpointer.is_saved)
@@ -133,7 +136,7 @@ class Engine:
     def __save(self) -> None:
         assert self.__feed is not None
         self.__feed.audit(self.state)
-        self.__read_step()  # refuses a step whose loss is not finite, logged or not
+        self.__read_step()  # refuses any step so far whose loss was not finite, logged or not
         self.__runner.confirm()
         self.__reporter.count_compiles("training")
         # Every rank joins, and the files are written in the background.
@@ -144,10 +147,9 @@ class Engine:
         """Run the periodic eval if one is pending, or else the closing one."""
         config, state = self.config.eval, self.state
         periodic = state.progress.eval_pending
-        assert self.__evaluator and self.__eval_set
         try:
             with self.__reporter.evaluating():
-                metrics = self.__evaluator.run(state, self.summarize, self.__control.interrupted)
+                metrics = self.__score_sets()
             self.__after_user_code()
             if metrics is None:  # a signal cut it short, so the next launch owes it
                 return
@@ -157,10 +159,21 @@ class Engine:
                 self.__save()
             error = failure.error if isinstance(failure, EvalFailure) else failure
             raise error from error.__cause__
-        state.metrics, state.progress.eval_set = metrics, self.__eval_set.fingerprint
+        state.metrics = metrics
+        self.__eval_sets.mark(state.progress)
         if periodic and watches_metric(state.scheduler):
-            state.scheduler.step(metrics[str(config.best)])
+            state.scheduler.step(float(metrics[str(config.best)]))
         self.__reporter.eval(metrics)
+
+    def __score_sets(self) -> dict[str, Any] | None:
+        row: dict[str, Any] = {}
+        for name, evaluator in self.__evaluators.items():
+            with _named(self, name):
+                values = evaluator.run(self.state, name, self.summarize, self.__control.interrupted)
+            if values is None:
+                return None
+            row |= values
+        return row
 
     def __after_user_code(self) -> None:
         self.state.refresh()
@@ -222,10 +235,26 @@ class Engine:
         with self.__watchdog:
             return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
 
+    def evaluate(self, step: int | str = "latest") -> dict[str, Any]:
+        """Score a checkpoint on the eval sets, in place of any state. run_dir does not change.
+
+        `step` is "latest", "best", a number, or "init" for the weights before any training.
+        """
+        self.__load(step)
+        if not self.__evaluators:
+            raise ConfigError("there is nothing to score: set data.eval")
+        self.__checkpointer.say_what_is_scored(self.state)
+        self.__console.announce_compile("the eval")
+        try:
+            with self.__watchdog:
+                return self.__score_sets() or {}
+        except EvalFailure as failure:
+            raise failure.error from failure.error.__cause__
+
     # Hooks that build. Each defaults to the config.
 
     def build_dataset(self, split: str) -> Any:
-        """The dataset for "train", or for "eval", which may be None."""
+        """The dataset for "train", or for "eval", which may be None or several by name."""
         if split == "eval":
             return targets.build(self.config.data.eval, "data.eval")
         return build.required(self.config.data.train, "data.train")
@@ -270,8 +299,8 @@ class Engine:
             raise Error("the default metrics() works only inside an eval or predict()")
         return default_loss.metrics(self.state.model, batch, current.real, current.padded)
 
-    def summarize(self, values: dict[str, Any]) -> Mapping[str, float]:
-        """From all of `metrics`' values, on the CPU, unpadded and in order, to {name: number}."""
+    def summarize(self, values: dict[str, Any]) -> Mapping[str, Any]:
+        """From all of `metrics`' values, on the CPU, unpadded and in order, to numbers or texts."""
         return means(values)
 
     def save_extras(self, folder: Path) -> None:
@@ -374,10 +403,10 @@ class Engine:
             trackers = build_trackers(config.log) if leads else []
 
             about_resume = checkpointer.claim(state)
-            about_resume += self.__eval_set.follow(state) if self.__eval_set else []
-            state.progress.eval_pending &= self.__eval_set is not None
+            about_resume += self.__eval_sets.follow(state)
+            state.progress.eval_pending &= bool(self.__evaluators)
             self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
-            self.__reporter.opening(about_resume)
+            self.__reporter.opening(feed.dataset, about_resume)
             self.__runner: Update = self.__stepper
             if config.train.compile:
                 compile_step = backend.device.compile
@@ -389,13 +418,15 @@ class Engine:
                 self.__reporter.closing(control.signal, checkpointer.latest)
         control.exit_if_signalled()
 
-    def __load(self) -> None:
-        """Take the state of the run's last checkpoint, to look at. run_dir does not change."""
+    def __load(self, scored: int | str | None = None) -> None:
+        """Take the last checkpoint's state, or that of the one to score, only to look at it."""
         config = self.config
         if launch.needs_processes(config):  # the devices belong to the ranks
             train = config.train.model_copy(update={"precision": "fp32"})
             config = config.model_copy(update={"device": "cpu", "train": train})
         with self.__connect(config):
+            if scored is not None:
+                self.__checkpointer.choose(scored)
             self.__build(config)
             self.__checkpointer.restore(self.state, training=False)
 
@@ -435,20 +466,24 @@ class Engine:
             before_optimizer_step=lambda optimizer: self.before_optimizer_step(optimizer),
             owner=self,
         )
-        self.__stepper = Stepper(config.train, state, backend, watchdog, hooks)
+        self.__stepper = stepper = Stepper(
+            config.train, state, backend, watchdog, hooks, lambda *at: feed.name_samples(*at)
+        )
         with state.building():
-            feed, eval_feed = builder.feeds(self.build_dataset, watchdog)
-            self.__feed = feed
-            self.__evaluator = self.__new_evaluator(eval_feed, self.__score) if eval_feed else None
-            self.__eval_set = EvalSet(eval_feed) if eval_feed else None
+            feed, evals = builder.feeds(self.build_dataset, watchdog)
+            self.__feed, self.__eval_sets = feed, EvalSets(evals, config.eval.best)
+            self.__evaluators = {k: self.__new_evaluator(v, self.__score) for k, v in evals.items()}
             builder.model(self.build_model, self.place, _overrides(self, "setup"))
+            builder.check_packing([feed, *evals.values()])
             if hooks.is_default and not _overrides(self, "loss"):
-                builder.adapt_batches(feed, eval_feed, _overrides(self, "metrics"))
+                builder.adapt_batches(feed, evals, _overrides(self, "metrics"))
             builder.optimizer(self.build_optimizer, self.build_scheduler)
-            if self.__stepper.scaler:
-                state.track("scaler", self.__stepper.scaler)
+            if stepper.scaler:
+                state.track("scaler", stepper.scaler)
             backend.seed(Purpose.SETUP)
             self.setup()
+            if stepper.skipper:
+                stepper.skipper.track()
         backend.sync(state.tensors)
         builder.finish()
         return feed
@@ -479,6 +514,18 @@ class Engine:
 
 def _overrides(engine: Engine, hook: str) -> bool:
     return getattr(getattr(engine, hook), "__func__", None) is not getattr(Engine, hook)
+
+
+@contextlib.contextmanager
+def _named(engine: Engine, name: str | None) -> Iterator[None]:
+    """With a single set, an `eval_name` that a subclass has for its own ends is left alone."""
+    if name is not None:
+        engine.eval_name = name
+    try:
+        yield
+    finally:
+        if name is not None:
+            del engine.eval_name
 
 
 def _close_if_left(live: Callable[[], Any]) -> None:

@@ -18,6 +18,10 @@ class ConfigError(Error):
     status = 2
 
 
+class BadArgument(ConfigError, ValueError):
+    """Of a class that a config may name, and that a program may also build by itself."""
+
+
 class CheckpointError(Error):
     """State cannot be saved, or a run has no checkpoint that can be read."""
 

@@ -24,7 +24,8 @@ class WarmupDecay(LRScheduler):
     """A linear warm-up, then a cosine or linear decay to `final_factor` times the base rate.
 
     The rate follows from the step alone, so a resumed run follows a new length or a new base rate.
-    `total_steps` defaults to the length of the run.
+    `total_steps` defaults to the length of the run. With `decay_steps`, the rate holds at its peak
+    until only so many are left.
     """
 
     def __init__(
@@ -34,13 +35,16 @@ class WarmupDecay(LRScheduler):
         decay: str = "cosine",
         final_factor: float = 0.0,
         total_steps: int | None = None,
+        decay_steps: int | None = None,
     ) -> None:
         if decay not in ("cosine", "linear"):
             raise ValueError(f"decay should be cosine or linear, not {decay!r}")
         if warmup_steps < 0 or not 0 <= final_factor <= 1 or (total_steps or 1) < 1:
             raise ValueError("steps cannot be negative, and final_factor should be from 0 to 1")
+        if decay_steps is not None and not (decay_steps >= 0 and decay_steps % 1 == 0):
+            raise ValueError(f"decay_steps should be a whole number from 0 on, not {decay_steps}")
         self.warmup_steps, self.decay, self.final_factor = warmup_steps, decay, final_factor
-        self.total_steps = total_steps
+        self.total_steps, self.decay_steps = total_steps, decay_steps
         self._run_steps: int | None = None
         self._nested = False  # in a torch scheduler, which then owns the rate
         super().__init__(optimizer)
@@ -59,7 +63,10 @@ class WarmupDecay(LRScheduler):
         total = self.total_steps or self._run_steps
         if total is None:
             raise ValueError("outside an Engine, WarmupDecay needs total_steps")
-        done = min(1.0, (step - self.warmup_steps) / max(1, total - self.warmup_steps))
+        start = max(self.warmup_steps, 0 if self.decay_steps is None else total - self.decay_steps)
+        if step <= start:
+            return 1.0
+        done = min(1.0, (step - start) / max(1, total - start))
         left = (1 + math.cos(math.pi * done)) / 2 if self.decay == "cosine" else 1 - done
         return self.final_factor + (1 - self.final_factor) * left
 
@@ -93,18 +100,16 @@ class Horizon(NamedTuple):
     step: int
 
 
-def horizon(scheduler: Any) -> Horizon | None:
+def horizon(scheduler: Any, start: int = 0) -> Horizon | None:
     """The argument that ends a torch schedule, and the step at which it does."""
     if isinstance(scheduler, SequentialLR):  # only its last part runs on for ever
-        end = horizon(scheduler._schedulers[-1])
-        start = scheduler._milestones[-1] if scheduler._milestones else 0
-        return None if end is None else Horizon(end.argument, start + end.step)
-    ends = [end for part in getattr(scheduler, "_schedulers", []) if (end := horizon(part))]
+        return horizon(scheduler._schedulers[-1], start + [0, *scheduler._milestones][-1])
+    ends = [end for part in getattr(scheduler, "_schedulers", []) if (end := horizon(part, start))]
     if not isinstance(scheduler, WarmupDecay):
         arguments = dict(getattr(scheduler, "__dict__", {}))
         for function in arguments.get("lr_lambdas", []):  # Transformers' are partial functions
             arguments |= getattr(function, "keywords", {})
-        ends += [Horizon(name, arguments[name]) for name in _ENDS if arguments.get(name)]
+        ends += [Horizon(name, start + arguments[name]) for name in _ENDS if arguments.get(name)]
     return min(ends, key=lambda end: end.step, default=None)
 
 

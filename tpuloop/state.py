@@ -50,11 +50,17 @@ class Progress(pydantic.BaseModel):
     eval_pending: bool = False  # a periodic eval was due at this step, and has not ended
     evaluated_step: int | None = None
     metrics: dict[str, float] = {}
+    texts: dict[str, str] = {}  # the last eval's values that are not numbers
     best: Best | None = None
     periodic_best: Best | None = None  # patience ignores closing evals
     evals_since_best: int = 0
     eval_set: list[float] = []  # a fingerprint of the data that these scores are of
-    unlogged: dict[str, float] | None = {}  # the latest step's row; None until it is read
+    eval_sets: dict[str, list[float]] = {}  # in its place, if the sets have names
+    # The latest step's row, which is None until it is read:
+    unlogged: dict[str, pydantic.StrictInt | float] | None = {}
+    skipped: int = 0  # steps, up to the latest that was read
+    recent_skips: list[int] = []
+    schedule_start: int = 0  # the step at which resume_reset began a new schedule
 
 
 class State:
@@ -70,7 +76,7 @@ class State:
         self.epoch_before = 0  # before the latest step
         self.dataset_length: int | None = 0  # None for a stream, and 0 until it is built
         self.progress = Progress()
-        self.metrics: dict[str, float] = {}  # of the last eval, as in metrics.jsonl
+        self.metrics: dict[str, Any] = {}  # of the last eval, as in metrics.jsonl
         self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
         self.seconds = collections.defaultdict[str, float](float)  # by account, over all launches
         self.inexact: list[str] = []  # why a resume may differ from a run that never stopped
@@ -116,6 +122,11 @@ class State:
     def known_steps(self) -> int | None:
         """The run's length, unless only the end of a stream will tell."""
         return None if self.total_steps == ENDLESS else self.total_steps
+
+    @property
+    def scheduled_steps(self) -> int:
+        """The steps taken under the present schedule."""
+        return self.step - self.progress.schedule_start
 
     def advance(self, cursor: Cursor) -> None:
         """Count one step, and move the data position past its samples."""

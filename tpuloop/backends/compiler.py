@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from tpuloop.trees import Packed
@@ -46,6 +47,7 @@ class Stepper(Update, Protocol):
     shards: bool
     own_hooks: list[Any]  # that it puts on all optimizers
     scalars: Any
+    skipper: Any  # None without train.skip
 
     def run(
         self,
@@ -56,8 +58,15 @@ class Stepper(Update, Protocol):
     ) -> None: ...
 
     def compute(
-        self, work: Callable[[], Any], step_optimizer: Callable[[Optimizer], None] | None = None
+        self,
+        work: Callable[[], Any],
+        step_optimizer: Callable[[Optimizer], None] | None = None,
+        selects: bool = False,
     ) -> Any: ...
+
+    def skippable(self, buffers: list[Tensor] | None = None) -> AbstractContextManager[None]: ...
+
+    def note_norm(self, optimizer: Optimizer, norm: Tensor) -> None: ...
 
     def rehearsal(self) -> AbstractContextManager[None]: ...
 

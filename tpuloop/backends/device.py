@@ -41,7 +41,7 @@ TRAITS = {
 class Device:
     def __init__(self, torch_device: torch.device, name: str) -> None:
         self.torch_device, self.name = torch_device, name
-        self.type = torch_device.type
+        self.type, self.chip = torch_device.type, name
         self.traits = TRAITS[self.type]
         self._copier = HostCopier()
 
@@ -69,6 +69,10 @@ class Device:
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Private host copies of small results."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+    def read_flag(self, flag: Tensor) -> bool:
+        """In the middle of a step."""
+        return bool(flag)
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous host copies, which are good until the next snapshot."""

@@ -87,8 +87,13 @@ class Layout:
         """A tensor's mean over the replicas. It may overwrite `tensor`."""
         return tensor
 
-    def clip(self, parameters: Sequence[Tensor], max_norm: float) -> None:
-        nn.utils.clip_grad_norm_(parameters, max_norm)
+    def grad_norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        if not (grads := gradients(parameters)):
+            return torch.zeros((), device=self.device.torch_device)
+        return nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in grads])
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
 
     def share_buffers(self, modules: Sequence[nn.Module]) -> None:
         """Give every replica rank 0's buffers, so that one saved copy restores them all."""
@@ -120,6 +125,10 @@ class Layout:
     def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Any) -> Tensor:
         """The device tensor that those parts belong to."""
         return parts[0].to(self.device.torch_device)
+
+
+def gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def move(module: nn.Module, device: torch.device) -> None:

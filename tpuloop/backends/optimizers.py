@@ -4,7 +4,8 @@ torch's own steps bake the rate and the bias corrections in as Python numbers. T
 optimizer object and the same state, so checkpoints move freely between the two.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -51,16 +52,19 @@ class Operand(NamedTuple):
 
     parameter: Tensor
     grad: Tensor
-    state: dict[str, Any]  # without the count of steps, which is on the host
+    state: dict[str, Any]  # without the count of steps, if that is on the host
     flags: dict[str, bool]
     row: int  # where its numbers start
 
 
 class OptimizerStep:
-    """One coming step of an optimizer: its `numbers`, and a `key` for all else that shapes it."""
+    """One coming step of an optimizer: its `numbers`, and a `key` for all else that shapes it.
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+    If the device `selects` whether the step counts, it holds Adam's count of steps too.
+    """
+
+    def __init__(self, optimizer: Optimizer, selects: bool = False) -> None:
+        self.optimizer, self._selects = optimizer, selects
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []  # the state that is on the device
         # Each parameter, with its group's flags and its state as they are now:
@@ -74,21 +78,22 @@ class OptimizerStep:
             rows: dict[float, int] = {}  # parameters that have taken as many steps share numbers
             for parameter in group["params"]:
                 state = dict(optimizer.state.get(parameter, ()))
-                counter = state.get("step")
+                counter = None if selects else state.get("step")
                 count = 0 if counter is None else counter.item()
                 if count not in rows:
                     rows[count] = len(self.numbers)
-                    self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, count)
+                    known = None if selects else count
+                    self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, known)
                 self._members.append((parameter, flags, state))
                 self._rows.append(rows[count])
                 self.tensors += [t for t in state.values() if t is not counter and t is not None]
         self.key = (*shape, *self._rows, len(self.tensors))
 
     @torch.no_grad()
-    def apply(self, numbers: Tensor) -> dict[int, Operand]:
+    def apply(self, numbers: Tensor, goes_ahead: Tensor | None = None) -> dict[int, Operand]:
         """Trace the step. Returns the operands, whose numbers `advance` takes."""
         operands = self.operands()
-        update_all(list(operands.values()), numbers)
+        update_all(list(operands.values()), numbers, goes_ahead)
         return operands
 
     def operands(self) -> dict[int, Operand]:
@@ -97,8 +102,8 @@ class OptimizerStep:
         for number, (parameter, flags, state) in enumerate(self._members):
             if parameter.grad is not None:
                 if not (state or is_sgd):
-                    state |= _first_adam_state(parameter, flags)
-                moments = {name: value for name, value in state.items() if name != "step"}
+                    state |= _first_adam_state(parameter, flags, self._selects)
+                moments = {k: v for k, v in state.items() if k != "step" or self._selects}
                 row = self._rows[number]
                 operands[number] = Operand(parameter, parameter.grad, moments, flags, row)
         return operands
@@ -112,34 +117,56 @@ class OptimizerStep:
     def advance(self, stepped: tuple[int, ...]) -> None:
         """The host's part of the step, which a replay needs too."""
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
-        if type(self.optimizer) is not SGD and stepped:
+        if type(self.optimizer) is not SGD and stepped and not self._selects:
             counters = [self._members[number][2]["step"] for number in stepped]
             torch._foreach_add_(counters, [_ONE] * len(counters))
 
 
-def update_all(operands: list[Operand], numbers: Tensor) -> None:
+def move_counters(optimizer: Optimizer, move: Callable[[list[Tensor]], list[Tensor]]) -> None:
+    """Adam's counts of steps, unless its settings say where they are."""
+    if type(optimizer) in (Adam, AdamW):
+        groups = [g for g in optimizer.param_groups if not (g["capturable"] or g["fused"])]
+        states = [optimizer.state[p] for g in groups for p in g["params"] if optimizer.state.get(p)]
+        for state, moved in zip(states, move([state["step"] for state in states]), strict=True):
+            state["step"] = moved
+
+
+def update_all(operands: list[Operand], numbers: Tensor, goes_ahead: Tensor | None = None) -> None:
+    """Where the flag `goes_ahead` is false, all stays as it was."""
     scalars = numbers.unbind()
     for parameter, grad, state, flags, row in operands:
+        changed = [] if goes_ahead is None else [parameter, *state.values()]
+        before = {id(tensor): tensor.clone() for tensor in changed if tensor is not None}
         update = _sgd if flags["sgd"] else _adam
         update(parameter, -grad if flags["maximize"] else grad, state, flags, scalars[row:])
+        if goes_ahead is not None:
+            for tensor in (each for each in (parameter, *state.values()) if each is not None):
+                tensor.copy_(torch.where(goes_ahead, tensor, before.get(id(tensor), 0.0)))
 
 
-def _first_adam_state(parameter: Tensor, flags: dict[str, bool]) -> dict[str, Tensor]:
+def _first_adam_state(parameter: Tensor, flags: dict[str, bool], selects: bool) -> dict[str, Any]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * flags["amsgrad"]
-    return {"step": torch.tensor(0.0)} | {name: torch.zeros_like(parameter) for name in names}
+    step = torch.zeros((), device=parameter.device) if selects else torch.tensor(0.0)
+    return {"step": step} | {name: torch.zeros_like(parameter) for name in names}
 
 
-def _adam_numbers(group: dict[str, Any], steps_taken: float) -> list[float]:
-    step = steps_taken + 1
+def _adam_numbers(group: dict[str, Any], steps_taken: float | None) -> list[float]:
     lr, decay = float(group["lr"]), float(group["weight_decay"])
     beta1, beta2 = map(float, group["betas"])
     decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay
+    if steps_taken is None:  # the device works the corrections out, from the betas' logarithms
+        log1, log2 = (math.log(beta) if beta else -1e3 for beta in (beta1, beta2))
+        return [decay, 1 - beta1, beta2, 1 - beta2, log2, group["eps"], -lr, log1]
+    step = steps_taken + 1
     size, correction = -lr / (1 - beta1**step), (1 - beta2**step) ** 0.5
     return [decay, 1 - beta1, beta2, 1 - beta2, correction, group["eps"], size]
 
 
 def _adam(parameter: Tensor, grad: Tensor, state: Any, flags: Any, numbers: Any) -> None:
     decay, rest1, beta2, rest2, correction, eps, size, *_ = numbers
+    if "step" in state:
+        step, log1, log2 = state["step"].add_(1), numbers[7], numbers[4]
+        size, correction = size / -torch.expm1(step * log1), (-torch.expm1(step * log2)).sqrt()
     if flags["weight_decay"] and flags["decoupled_weight_decay"]:
         parameter.mul_(decay)
     elif flags["weight_decay"]:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpuloop.backends.device import Device
-from tpuloop.backends.layout import Place, Values, move, replace_tensors
+from tpuloop.backends.layout import Place, Values, gradients, move, replace_tensors
 from tpuloop.backends.lockstep import Lockstep
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
@@ -145,15 +145,16 @@ class Sharded(Replicated):
         self.release()  # gathered weights would go stale at the optimizer's step
         super().reduce_gradients([p for p in parameters if not isinstance(p, DTensor)])
 
-    def clip(self, parameters: Sequence[Tensor], max_norm: float) -> None:
-        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    def grad_norm(self, parameters: Sequence[Tensor]) -> Tensor:
         squares = torch.zeros((), device=self.device.torch_device)
-        for grad in grads:
+        for grad in gradients(parameters):
             copies = 1 if isinstance(grad, DTensor) else self.replicas
             squares += _local(grad).float().norm().square() / copies
-        norm = (self.all_mean(squares) * self.replicas).sqrt()
+        return (self.all_mean(squares) * self.replicas).sqrt()
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float, norm: Tensor) -> None:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for grad in grads:
+        for grad in gradients(parameters):
             _local(grad).mul_(factor)
 
     def is_sharded(self, tensor: Tensor) -> bool:

@@ -3,15 +3,21 @@
 from pathlib import Path
 
 _GOOGLE = "0x1ae0"
-_TPU_PCI_IDS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+_GENERATIONS = {"0x0027": "v2 or v3", "0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e"}
+_GENERATIONS |= {"0x006f": "v6e", "0x0076": "v7"}
+
+
+def generations() -> list[str]:
+    """One for each of this host's chips, by its PCI id."""
+    found = []
+    for folder in Path("/sys/bus/pci/devices").glob("*"):
+        if (folder / "vendor").read_text().strip() == _GOOGLE:
+            found.append(_GENERATIONS.get((folder / "device").read_text().strip(), ""))
+    return [name for name in found if name]
 
 
 def chips() -> int:
-    return sum(
-        (folder / "vendor").read_text().strip() == _GOOGLE
-        and (folder / "device").read_text().strip() in _TPU_PCI_IDS
-        for folder in Path("/sys/bus/pci/devices").glob("*")
-    )
+    return len(generations())
 
 
 def extra() -> str:

@@ -39,7 +39,10 @@ def examine(snapshot: Snapshot, rank: int) -> collections.Counter[str]:
 def _examine_tensor(snapshot: Snapshot, key: str) -> int:
     suspects = [part.data for part in snapshot.slices.get(key, []) if not _is_finite(part.data)]
     if suspects and key in snapshot.parameters:
-        raise CheckpointError(f"training has diverged, and {key} holds NaN or infinity")
+        raise CheckpointError(
+            f"training has diverged, and {key} holds NaN or infinity (to go on past steps with bad "
+            "gradients, launch again with train.skip=nonfinite)"
+        )
     return sum(int(data.isnan().sum()) for data in suspects)
 
 

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 CHECKPOINTS = "checkpoints"
 CONFIG = "config.yaml"
+SPEED = "speed.jsonl"
 PRIVATE = "_tpuloop"
 LAUNCHES = f"{PRIVATE}/launches"
 COMMITTED = f"{PRIVATE}/committed.json"

@@ -17,6 +17,7 @@ from tpuloop.process import write_line
 
 _COMMANDS = {
     "train": "Train what a config describes, or go on from its last checkpoint.",
+    "eval": "Score a checkpoint on the config's eval sets. Nothing in the run changes.",
     "init": "Write a starter config.yaml and its Python file, which train as they are.",
     "verify": "Check that your own job resumes bit for bit: run it straight, then with a kill, "
     "and compare.",
@@ -56,13 +57,22 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tpuloop", description=tpuloop.__doc__.splitlines()[0])
     parser.add_argument("--version", action="version", version=f"tpuloop {tpuloop.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    train, init, verify, inspect, rewind, export, plot = (
+    train, evaluate, init, verify, inspect, rewind, export, plot = (
         commands.add_parser(name, help=text, description=text) for name, text in _COMMANDS.items()
     )
 
-    for command in (train, verify):
+    for command in (train, evaluate, verify):
         command.add_argument("config", help="a YAML file")
         command.add_argument("overrides", nargs="*", default=[], metavar="dotted.key=value")
+    evaluate.add_argument(
+        "--step",
+        type=lambda text: text if text == "init" else _step(text),
+        default="latest",
+        help="latest, best, a number, or init for the weights before any training",
+    )
+    evaluate.add_argument(
+        "--json", dest="as_json", action="store_true", help="print a row as in metrics.jsonl"
+    )
     verify.add_argument("--steps", type=int, default=8, help="how many steps to compare")
     verify.add_argument(
         "--skip-cpu", action="store_true", help="do not compare the first step with the CPU's"

@@ -2,12 +2,13 @@
 
 import collections
 import math
+import re
 from typing import Any
 
 from tpuloop.checkpoint.manifest import METRICS
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.errors import ConfigError
-from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts
+from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts, read_speed
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -33,9 +34,11 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     storage = open_storage(location)
     curves: Curves = collections.defaultdict(list)
     try:
-        for row in decode_rows(storage.read(METRICS, MAX_BYTES)):
-            for name in [name for name in row if name not in ("step", "eval/examples")]:
-                curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
+        rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *decode_rows(read_speed(storage))]
+        for row in rows:
+            for name in row:
+                if not (re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) is str):
+                    curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
     except FileNotFoundError:
         raise ConfigError(f"{storage.root} has no {METRICS}: is it a run folder?") from None
     except (ValueError, TypeError, KeyError) as error:

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tpuloop.errors import did_you_mean
 
+TRACKERS = "tensorboard", "wandb"
 _MANY = 1000  # an array with this many values is data, and not a setting
 
 
@@ -25,6 +26,19 @@ def _has_target(node: dict[str, Any]) -> dict[str, Any]:
     if "_target_" not in node:
         raise ValueError("needs a `_target_` that names a class or function")
     return node
+
+
+def _one_or_named(node: dict[str, Any]) -> dict[str, Any]:
+    if "_target_" in node or not any(isinstance(each, dict) for each in node.values()):
+        return _has_target(node)
+    for name, each in node.items():
+        if not (each is None or (isinstance(each, dict) and "_target_" in each)):
+            raise ValueError(f"needs a `_target_`, for itself or for each set, and {name} has none")
+    return node
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else [] if value is None else value
 
 
 def _device(name: str) -> str:
@@ -56,10 +70,10 @@ def _count_or_auto(value: Any) -> Any:
 
 def _trackers(nodes: list[Any]) -> list[Any]:
     for node in nodes:
-        if isinstance(node, str) and node != "tensorboard":
-            hint = did_you_mean(node, ["tensorboard"])
+        if isinstance(node, str) and node not in TRACKERS:
+            hint = did_you_mean(node, TRACKERS)
             raise ValueError(
-                f"takes tensorboard, and trackers with a `_target_`, not {node}.{hint}"
+                f"takes tensorboard, wandb, and trackers with a `_target_`, not {node}.{hint}"
             )
     return nodes
 
@@ -99,7 +113,7 @@ class Interval(Section):
 
 class Data(Section):
     train: Target | None = None
-    eval: Target | None = None
+    eval: Annotated[dict[str, Any], AfterValidator(_one_or_named)] | None = None
     batch_size: Count
     workers: Natural | None = None
     shuffle: bool = True
@@ -117,6 +131,7 @@ class Train(Section):
     compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = False
     compile_cache: Location | None = None
     deterministic: bool = False
+    skip: Literal["nonfinite", "spikes"] | None = None
     recompute: Annotated[bool | list[str], BeforeValidator(_switch_or_names)] = False
 
     @model_validator(mode="after")
@@ -175,6 +190,7 @@ class Config(Section):
     init_skip: list[str] = []
     init_prefix: str | None = None
     resume_from: Location | None = None
+    resume_reset: Annotated[list[Literal["data", "scheduler"]], BeforeValidator(_listed)] = []
     model: Target | None = None
     data: Data
     optimizer: Target | None = None
@@ -190,6 +206,8 @@ class Config(Section):
     def _one_origin(self) -> "Config":
         if self.init_from and self.resume_from and self.checkpoint.frozen:
             raise ValueError("set init_from or resume_from, not both")
+        if self.resume_reset and not self.resume_from:
+            raise ValueError("resume_reset needs resume_from, and a new run_dir for the branch")
         if (self.init_skip or self.init_prefix) and not self.init_from:
             raise ValueError("init_skip and init_prefix need init_from")
         return self

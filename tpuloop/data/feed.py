@@ -164,6 +164,11 @@ class Feed(abc.ABC):
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:  # noqa: B027
         """Track what a resume needs beside the sample count. `saved` says what was per rank."""
 
+    def name_samples(self, position: int, most: int) -> str:
+        """Those of the step that begins at a position, for a message."""
+        last = position + self.options.config.data.batch_size - 1
+        return f"the samples {position} to {last} since the stream first began"
+
     def can_seek(self) -> bool:
         """Whether new workers can start at any position without reading up to it."""
         return True

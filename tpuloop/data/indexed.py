@@ -14,6 +14,7 @@ from tpuloop.data.order import sample_indices
 from tpuloop.data.seeding import Purpose, SampleSeeder, sample_seeds
 from tpuloop.data.source import Source, failure
 from tpuloop.data.workers import ToDevice
+from tpuloop.errors import some
 from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed, pack
 
@@ -35,6 +36,12 @@ class IndexedFeed(Feed):
 
     def train_source(self, size: int, state: State) -> Source:
         return TrainSource(*self.source_arguments(size), shuffle=self.options.config.data.shuffle)
+
+    def name_samples(self, position: int, most: int) -> str:
+        config = self.options.config
+        positions = np.arange(position, position + config.data.batch_size, dtype=np.uint64)
+        indices = sample_indices(positions, len(self.dataset), config.seed, config.data.shuffle)
+        return f"the samples {some(indices.tolist(), most)}"
 
     def cursor_after(self, state: State, last: Packed) -> Cursor:
         return Cursor(state.samples + self.options.config.data.batch_size)

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from tpuloop.data.audit import MakingAudit, Note, Scope
 from tpuloop.data.seeding import Purpose, count_draws, seed_host
-from tpuloop.errors import Error
+from tpuloop.errors import BadArgument, Error
 from tpuloop.trees import Packed, fields_of, rebuild
 
 Collate = Callable[[list[Any]], Any]
@@ -93,6 +93,17 @@ class Source:
         if own_eval_collate and any(count_draws(self.seed, purpose, at)):
             self.notes.append(RANDOM_EVAL)
         return batch
+
+
+def indexed_length(name: str, dataset: Any) -> int:
+    """The length of a dataset that goes into another."""
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexed or isinstance(dataset, str | dict | IterableDataset):
+        kind = type(dataset).__name__
+        raise BadArgument(f"{name} should have a length and samples by index, but it is a {kind}")
+    if len(dataset) == 0:
+        raise BadArgument(f"{name} is empty")
+    return len(dataset)
 
 
 def failure(what: str) -> DataError:

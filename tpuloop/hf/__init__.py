@@ -46,3 +46,20 @@ def turn_off_cache(module: nn.Module) -> None:
     """While it trains. A block that runs twice would add to the cache twice."""
     for model in models_in(module):
         model.recomputes_blocks = True
+
+
+def simplify(copy: nn.Module) -> None:
+    """Make a copy on the meta device ready to have its FLOPs counted."""
+    if models_in(copy):
+        from tpuloop.hf.dry_run import simplify_all
+
+        simplify_all(copy)
+
+
+def lets_documents_meet(model: nn.Module) -> bool:
+    """Whether it is a Transformers model in which the documents of a packed row see each other."""
+    if (inner := unwrapped(model)) is None or not is_unmodified(inner):
+        return False
+    from tpuloop.hf.dry_run import separates_documents
+
+    return not separates_documents(inner)

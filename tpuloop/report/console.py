@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from tqdm import tqdm
 
 from tpuloop.process import STREAM_ERRORS, in_notebook, warn, write_line
 
+_LONGEST_TEXT = 400
 _BAR = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left"
 
 
@@ -22,7 +22,6 @@ class Console:
         self._said: set[str] = set()
         self._total: int | None = None
         self._batch_size = 0
-        self._mark = 0, time.monotonic()  # the step and the time of the last line
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -45,7 +44,6 @@ class Console:
 
     def begin(self, step: int, total: int | None, batch_size: int) -> None:
         self._total, self._batch_size = total, batch_size
-        self._mark = step, time.monotonic()
         if self.speaks and (_on_terminal() or in_notebook()):
             self._bar = tqdm(
                 initial=step,
@@ -59,18 +57,21 @@ class Console:
         if self._bar is not None:
             self._bar.update()
 
-    def show_step(self, step: int, values: Mapping[str, float]) -> None:
-        since, then = self._mark
-        now = time.monotonic()
-        self._mark = step, now
-        rate = (step - since) / max(now - then, 1e-9)
-        text = f"{in_words(values)}, {rate * self._batch_size:,.0f} samples/s"
+    def show_step(self, step: int, values: Mapping[str, float], speed: Mapping[str, float]) -> None:
+        parts = [in_words(values)]
+        for unit in ("samples", "tokens"):
+            if rate := speed.get(f"speed/{unit}_per_s"):
+                parts.append(f"{rate:,.0f} {unit}/s" if rate >= 10 else f"{rate:.2g} {unit}/s")
+        if mfu := speed.get("speed/mfu"):
+            parts.append(f"MFU {100 * mfu:.3g}%")
+        text = ", ".join(parts)
         if self._bar is not None:
             self._bar.set_postfix_str(text, refresh=False)
-        elif self._total is None:
+        elif self._total is None or not speed:
             self.say(f"step {step}: {text}")
         else:
-            left = tqdm.format_interval((self._total - step) / rate)
+            samples = (self._total - step) * self._batch_size
+            left = tqdm.format_interval(samples / speed["speed/samples_per_s"])
             self.say(f"step {step}/{self._total}: {text}, {left} left")
 
     def end(self) -> None:
@@ -85,9 +86,12 @@ def _on_terminal() -> bool:
     return False
 
 
-def in_words(values: Mapping[str, float]) -> str:
+def in_words(values: Mapping[str, Any]) -> str:
     words = []
     for name, value in values.items():
-        number = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-        words.append(f"{name.partition('/')[2]} {number}")
+        if isinstance(value, str):  # quoted, so that it cannot steer a terminal
+            shown = repr(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}...")
+        else:
+            shown = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        words.append(f"{name.partition('/')[2]} {shown}")
     return ", ".join(words)

@@ -1,4 +1,4 @@
-"""Record rows of metrics: in metrics.jsonl and in TensorBoard.
+"""Record rows of metrics: in metrics.jsonl, speed.jsonl and TensorBoard.
 
 Each checkpoint carries the rows so far, and the run's own file is a view. So a failed write
 costs only a warning.
@@ -14,27 +14,28 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tpuloop.checkpoint.lease import Lease
-from tpuloop.checkpoint.manifest import METRICS
-from tpuloop.checkpoint.run_folder import RESTARTS
+from tpuloop.checkpoint.manifest import METRICS, jsonable
+from tpuloop.checkpoint.run_folder import RESTARTS, SPEED
 from tpuloop.checkpoint.storage import Disk, Storage, StorageError
 from tpuloop.config import targets
-from tpuloop.config.schema import Log
+from tpuloop.config.schema import TRACKERS, Config, Log, settings
 from tpuloop.errors import ConfigError
 from tpuloop.process import warn
 from tpuloop.state import State
 
 MAX_BYTES = 2**34
 _MISTAKES = type(None), TypeError, ValueError, NameError, AttributeError, ImportError, SyntaxError
-Encode = Callable[[int, Mapping[str, float]], bytes]
+Encode = Callable[[int, Mapping[str, Any]], bytes]
 
 
 def build_trackers(config: Log) -> list[Any]:
     """Those of `log.to`. A bad one is refused here, before anything in run_dir changes."""
-    if "tensorboard" in config.to and importlib.util.find_spec("tensorboard") is None:
-        raise ConfigError("log.to: tensorboard is not installed: pip install tensorboard")
+    for name in TRACKERS:
+        if name in config.to and importlib.util.find_spec(name) is None:
+            raise ConfigError(f"log.to: {name} is not installed: pip install {name}")
     trackers = []
     for number, node in enumerate(config.to):
-        if node == "tensorboard":
+        if node in TRACKERS:
             continue
         try:
             tracker = targets.build(node, f"log.to.{number}")
@@ -49,6 +50,16 @@ def build_trackers(config: Log) -> list[Any]:
     return trackers
 
 
+def built_in_trackers(config: Config, state: State, storage: Storage) -> list[Any]:
+    """They keep something in run_dir, so they come once it has been claimed."""
+    if "wandb" not in config.log.to:
+        return []
+    from tpuloop.report.wandb import Wandb
+
+    rows = [*decode_rows(bytes(state.history)), *decode_rows(read_speed(storage, state.step))]
+    return [Wandb(storage, jsonable(settings(config)), sorted(rows, key=lambda row: row["step"]))]
+
+
 class Recorder:
     """Makes every record end at the step that this launch goes on from, and adds to them."""
 
@@ -60,7 +71,10 @@ class Recorder:
                 self.restarts = _note_restart(storage, state.step)
             except StorageError as error:
                 warn(f"this restart is not recorded, but the run goes on: {error}")
-        self._files = [_Growing(storage, METRICS, state.history, encode_row)]
+        self._metrics = _Growing(storage, METRICS, state.history, encode_row)
+        speed = read_speed(storage, state.step)
+        self._speed = _Growing(storage, SPEED, bytearray(speed), encode_row)
+        self._events: _Growing | None = None
         if "tensorboard" in config.to:
             from tpuloop.report import tensorboard
 
@@ -68,16 +82,20 @@ class Recorder:
             if state.step and _has_files(storage, tensorboard.FOLDER):  # with the earlier rows
                 since = state.step
                 history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
-            start = bytearray(tensorboard.opening(since, decode_rows(history)))
+            rows = sorted(decode_rows(history + speed), key=lambda row: row["step"])
+            start = bytearray(tensorboard.opening(since, rows))
             name = tensorboard.file_name(lease.number)
-            self._files.append(_Growing(storage, name, start, tensorboard.row))
+            self._events = _Growing(storage, name, start, tensorboard.row)
 
-    def record(self, step: int, values: Mapping[str, float]) -> None:
-        for file in self._files:
-            file.append(step, values)
+    def record(self, step: int, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
+        self._metrics.append(step, values)
+        if speed:
+            self._speed.append(step, speed)
+        if self._events:
+            self._events.append(step, {**values, **speed})
 
     def flush(self) -> None:
-        for file in self._files:
+        for file in filter(None, (self._metrics, self._speed, self._events)):
             file.flush()
 
 
@@ -94,7 +112,7 @@ class _Growing:
         self._lock = threading.Lock()  # the checkpoint's writer flushes while the loop appends
         self._write_whole()
 
-    def append(self, step: int, values: Mapping[str, float]) -> None:
+    def append(self, step: int, values: Mapping[str, Any]) -> None:
         data = self._encode(step, values)
         if not isinstance(self._storage, Disk):
             self._data += data
@@ -132,15 +150,25 @@ def _has_files(storage: Storage, folder: str) -> bool:
     return False
 
 
-def encode_row(step: int, values: Mapping[str, float]) -> bytes:
+def encode_row(step: int, values: Mapping[str, Any]) -> bytes:
     """Strict JSON has no NaN or infinity, so those are null."""
-    finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+    finite = {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in values.items()}
     return json.dumps({"step": step, **finite}).encode() + b"\n"
 
 
 def decode_rows(data: bytes) -> Iterator[dict[str, Any]]:
     """Every whole line: a live run may be half way through its last."""
     return (json.loads(line) for line in data.split(b"\n")[:-1])
+
+
+def read_speed(storage: Storage, last_step: float = math.inf) -> bytes:
+    """The whole rows of speed.jsonl up to a step. No checkpoint has them, and no run needs them."""
+    kept = []
+    with contextlib.suppress(FileNotFoundError, StorageError):
+        for line in storage.read(SPEED, MAX_BYTES).split(b"\n")[:-1]:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                kept += [line + b"\n"] if json.loads(line)["step"] <= last_step else []
+    return b"".join(kept)
 
 
 def read_restarts(storage: Storage) -> list[dict[str, int]]:

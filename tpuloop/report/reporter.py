@@ -14,7 +14,8 @@ from tpuloop.errors import Error
 from tpuloop.process import warn
 from tpuloop.report import summary
 from tpuloop.report.console import Console, in_words
-from tpuloop.report.metrics import Recorder
+from tpuloop.report.metrics import Recorder, built_in_trackers
+from tpuloop.report.speed import Speedometer
 from tpuloop.report.trackers import Tracker
 from tpuloop.state import State
 from tpuloop.trees import Packed
@@ -45,16 +46,21 @@ class Reporter:
         self._profiling = contextlib.ExitStack()
         self._storage, self._profiled = storage, log.profile or [0, 0]
         self._recorder = Recorder(log, state, lease) if backend.group.rank == 0 else None
+        self._speed = Speedometer(state, backend.layout, self._config.data.batch_size, console.say)
+        if self._recorder:
+            trackers = [*trackers, *built_in_trackers(self._config, state, storage)]
         self._trackers = [Tracker(each, data.watchdog) for each in trackers]
         for tracker in self._trackers:
             tracker.start(state.step)
 
-    def opening(self, about_resume: list[str]) -> None:
+    def opening(self, dataset: Any, about_resume: list[str]) -> None:
         config, layout, console = self._config, self._backend.layout, self._console
         where = self._backend.description
         if config.train.precision == "fp32" and layout.device.fp32_is_bf16():
             where += ", where fp32 products are really bf16"
         console.say(summary.opening(config, self._state, where, layout.chips))
+        for line in summary.composition(dataset):
+            console.say(line)
         if config.parallel.shard and not layout.shards:
             console.warn("parallel.shard is set, but there is only one device to shard over")
         if config.eval.batch_size not in (None, size := self._data.eval_batch_size):
@@ -69,6 +75,8 @@ class Reporter:
         if self._steps == 0:
             self._console.announce_compile("the first steps")
             self._console.begin(state.step, state.known_steps, self._config.data.batch_size)
+            self._speed.start()
+        self._speed.count(micro_batches)
         first, last = self._profiled
         if state.step + 1 == first or (self._steps == 0 and first <= state.step < last):
             with _profile_may_fail():
@@ -85,18 +93,20 @@ class Reporter:
             self._check_data_time()
 
     def train(self, values: Mapping[str, float]) -> None:
-        self._record(values)
-        self._console.show_step(self._state.step, values)
+        speed = self._speed.row()
+        self._record(values, speed)
+        self._console.show_step(self._state.step, values, speed)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         self.count_compiles("training")
         self._console.announce_compile("the eval")
-        yield
+        with self._speed.paused():
+            yield
         self.count_compiles("eval")
 
-    def eval(self, values: Mapping[str, float]) -> None:
-        self._record(values)
+    def eval(self, values: Mapping[str, Any]) -> None:
+        self._record(values, {})
         step, best = self._state.step, self._state.progress.best
         remark = " (best so far)" if best and best.step == step else ""
         self._console.say(f"eval at step {step}: {in_words(values)}{remark}")
@@ -131,11 +141,11 @@ class Reporter:
                 "stopped. Run the same command to go on, with its output sent to a file."
             )
 
-    def _record(self, values: Mapping[str, float]) -> None:
+    def _record(self, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
         if self._recorder:
-            self._recorder.record(self._state.step, values)
+            self._recorder.record(self._state.step, values, speed)
         for tracker in self._trackers:
-            tracker.log(self._state.step, values)
+            tracker.log(self._state.step, {**values, **speed})
 
     @contextlib.contextmanager
     def _profile(self, name: str) -> Iterator[None]:

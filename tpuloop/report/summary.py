@@ -2,8 +2,10 @@
 
 import signal
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tpuloop.config.schema import Config
+from tpuloop.data.composed import parts_of
 from tpuloop.report.console import in_words
 from tpuloop.state import State
 
@@ -32,6 +34,10 @@ def opening(config: Config, state: State, layout: str, chips: int) -> str:
     return f"{text}, with {state.dataset_length:,} samples in an epoch"
 
 
+def composition(dataset: Any) -> list[str]:
+    return [f"  {part!r}" for part in parts_of(dataset)]
+
+
 def ending(state: State, signal_number: int, checkpoint: str | None) -> str:
     progress = state.progress
     lines = [_ENDINGS[progress.finished].format(state.step)]
@@ -40,8 +46,10 @@ def ending(state: State, signal_number: int, checkpoint: str | None) -> str:
     if signal_number or not progress.finished:
         lines[0] += " Run the same command to go on."
     if progress.metrics:
-        shown = {k: v for k, v in progress.metrics.items() if k != "eval/examples"}
+        shown = {k: v for k, v in progress.metrics.items() if not k.endswith("/examples")}
         lines.append(f"  Eval at step {progress.evaluated_step}: {in_words(shown)}")
+    if progress.skipped:
+        lines.append(f"  Skipped: {progress.skipped:,} of {state.step:,} steps")
     if best := progress.best:
         lines.append(f"  Best: {best.metric} {best.value:.4g} at step {best.step}")
     return "\n".join([*lines, f"  Checkpoint: {checkpoint}"])

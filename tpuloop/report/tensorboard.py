@@ -1,12 +1,14 @@
 """Rows of metrics as TensorBoard events."""
 
+import html
 import io
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 FOLDER = "tensorboard"
@@ -25,9 +27,18 @@ def opening(step: int, history: Iterable[dict[str, Any]]) -> bytes:
     return b"".join(records)
 
 
-def row(step: int, values: Mapping[str, float | None]) -> bytes:
-    points = [Summary.Value(tag=k, simple_value=v) for k, v in values.items() if v is not None]
+def row(step: int, values: Mapping[str, Any]) -> bytes:
+    points = [_point(k, v) for k, v in values.items() if v is not None]
     return _record(step=step, summary=Summary(value=points))
+
+
+def _point(name: str, value: float | str) -> Any:
+    if not isinstance(value, str):
+        return Summary.Value(tag=name, simple_value=value)
+    shown = f"<pre>{html.escape(value)}</pre>"  # or TensorBoard would read it as Markdown
+    text = TensorProto(dtype="DT_STRING", string_val=[shown.encode(errors="backslashreplace")])
+    plugin = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+    return Summary.Value(tag=name, metadata=plugin, tensor=text)
 
 
 def _record(**fields: Any) -> bytes:

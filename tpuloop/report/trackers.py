@@ -19,7 +19,7 @@ class Tracker:
     def start(self, step: int) -> None:
         self._call("start", step)
 
-    def log(self, step: int, values: Mapping[str, float]) -> None:
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
         self._call("log", step, dict(values))  # a copy, which it may change
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
+from tpuloop.data.composed import packs_of
 from tpuloop.data.feed import Feed, FeedOptions
 from tpuloop.data.indexed import IndexedFeed
 from tpuloop.data.padding import PadCollate
@@ -36,6 +37,7 @@ from tpuloop.training.model_start import ModelStart
 
 Saved = Checkpoint | None
 Extras = dict[str, bytes]
+EvalFeeds = dict[str | None, Feed]  # a single set has the name None
 
 
 class Builder:
@@ -48,7 +50,7 @@ class Builder:
         self._console, self._saved = console, saved
         self._position = saved.manifest if saved else Header(step=0)
 
-    def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, Feed | None]:
+    def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, EvalFeeds]:
         """The training data and the eval data."""
         config, state, backend, warn = self._config, self._state, self._backend, self._console.warn
         state.total_steps = config.train.steps or 0  # with train.epochs, the data will tell
@@ -57,10 +59,12 @@ class Builder:
         state.dataset_length = _length("data.train", train_data)
         set_length(config, state, self._position)
         backend.seed(Purpose.BUILD_EVAL_DATA)
-        eval_data = build("eval")
-        if eval_data is None and config.eval.best:
-            raise ConfigError(f"eval.best is {config.eval.best}, but there is no data.eval")
-        if eval_data is None and (config.eval.every_steps or config.eval.every_epochs):
+        eval_data = _eval_sets(build("eval"), config.eval.best)
+        if self._saved is None:  # a resume reads no old sample
+            for dataset in (train_data, *eval_data.values()):
+                for pack in packs_of(dataset):
+                    pack.check_lengths()
+        if not eval_data and (config.eval.every_steps or config.eval.every_epochs):
             warn("an eval interval is set, but there is no data.eval, so no eval will run")
 
         traits, chips = backend.device.traits, backend.layout.chips
@@ -82,14 +86,15 @@ class Builder:
             warn=self._console.warn_once,
         )
         feed = open_feed("data.train", train_data, options)
-        eval_feed = None
-        if eval_data is not None:
-            eval_feed = open_feed("data.eval", eval_data, options.for_eval())
+        eval_feeds = {
+            name: open_feed(f"data.eval.{name}" if name else "data.eval", each, options.for_eval())
+            for name, each in eval_data.items()
+        }
         per_rank = {}
         if self._saved and self._saved.manifest.layout == backend.description:
             per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
         feed.track(state, per_rank, warn)
-        return feed, eval_feed
+        return feed, eval_feeds
 
     def model(self, build: Callable[[], Any], place: Place, has_setup: bool) -> None:
         state = self._state
@@ -101,15 +106,23 @@ class Builder:
         start.load_and_place(place, has_setup)
         state.model.train()
 
-    def adapt_batches(self, feed: Feed, eval_feed: Feed | None, own_metrics: bool) -> None:
+    def adapt_batches(self, feed: Feed, eval_feeds: EvalFeeds, own_metrics: bool) -> None:
         """For the default loss: make rows of `datasets` into a Transformers model's arguments."""
         model, options = self._state.model, feed.options
         feed.options = options._replace(
             adapted=hf.feeding(model, options.collate, keep_unused=False),
             eval_adapted=hf.feeding(model, options.eval_collate, keep_unused=own_metrics),
         )
-        if eval_feed:
-            eval_feed.options = feed.options.for_eval()
+        for each in eval_feeds.values():
+            each.options = feed.options.for_eval()
+
+    def check_packing(self, feeds: list[Feed]) -> None:
+        model = self._state.model
+        if any(packs_of(feed.dataset) for feed in feeds) and hf.lets_documents_meet(model):
+            self._console.warn(
+                f"{type(model).__name__} does not keep documents apart by their position_ids, so "
+                "those in a row of tpuloop.Pack attend to each other. To avoid that, pad them."
+            )
 
     def optimizer(
         self, build: Callable[[nn.Module], Any], build_scheduler: Callable[[Optimizer], Any]
@@ -158,12 +171,13 @@ def set_length(config: Config, state: State, position: Header) -> None:
     """Work out the run's length, going on from `position`, and tell the schedulers."""
     length = state.dataset_length
     state.total_steps = policy.total_steps(config, length, position.step, position.samples)
+    steps = state.known_steps and state.known_steps - position.progress.schedule_start
     for obj in state.entries().values():
-        schedule.follow_length(obj, state.known_steps)
+        schedule.follow_length(obj, steps)
 
 
 def check_schedule_length(state: State, console: Console) -> None:
-    end = schedule.horizon(state.scheduler)
+    end = schedule.horizon(state.scheduler, state.progress.schedule_start)
     if end and end.step < (state.known_steps or 0):
         ending = f"the scheduler's {end.argument} ends at step {end.step}"
         problem = f"{ending}, but the run has {state.total_steps}"
@@ -207,6 +221,23 @@ def _eagerly(node: dict[str, Any]) -> dict[str, Any]:
     if isinstance(inner, list) and all(isinstance(each, dict) for each in inner):
         node = {**node, "schedulers": [_eagerly(each) for each in inner]}
     return {**node, "_partial_": False}
+
+
+def _eval_sets(built: Any, best: str | None) -> dict[str | None, Any]:
+    are_named = isinstance(built, dict) and all(isinstance(name, str) for name in built)
+    given = built if are_named and built else {None: built}
+    sets = {name: dataset for name, dataset in given.items() if dataset is not None}
+    if bad := [name for name in sets if name is not None and (not name.strip() or "/" in name)]:
+        raise ConfigError(
+            f"data.eval: the name {bad[0]!r} goes into eval/NAME/loss, so it cannot be empty or "
+            "have a slash"
+        )
+    if best and not sets:
+        raise ConfigError(f"eval.best is {best}, but there is no data.eval")
+    if best and None not in sets and not any(best.startswith(f"eval/{name}/") for name in sets):
+        choices = some(f"eval/{name}/{best.rpartition('/')[2]}" for name in sets)
+        raise ConfigError(f"eval.best is {best}, which names no eval set. Choose from {choices}.")
+    return sets
 
 
 def _length(key: str, dataset: Any) -> int | None:

@@ -5,14 +5,18 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
 
 from tpuloop.backends import Backend
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.lease import Lease, check_is_ours
+from tpuloop.checkpoint.load import find
 from tpuloop.checkpoint.manifest import METRICS
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.retention import Retention
-from tpuloop.checkpoint.run_folder import CONFIG, Candidates, RunFolder, Survey
+from tpuloop.checkpoint.run_folder import CONFIG, ITSELF, Candidates, RunFolder, Survey
 from tpuloop.checkpoint.write import Save, Writer
 from tpuloop.config import yaml_file
 from tpuloop.config.schema import Config, settings
@@ -20,8 +24,9 @@ from tpuloop.distributed.group import join
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, Error
 from tpuloop.report.console import Console
+from tpuloop.schedule import WarmupDecay
 from tpuloop.state import Progress, State
-from tpuloop.training import entries
+from tpuloop.training import branch, entries
 from tpuloop.training.build import set_length
 from tpuloop.training.compatibility import Verdict, review
 from tpuloop.training.edits import Edits
@@ -48,6 +53,7 @@ class Checkpointer:
         self._saved: tuple[int, Progress] | None = None  # what the newest checkpoint holds
         self._settings = settings(config)
         self._first_step: int | None = None
+        self._only_scores = False
 
     def check_folder(self) -> None:
         """Refuse a folder that is someone else's, or in use, before the slow work of building."""
@@ -80,6 +86,9 @@ class Checkpointer:
             self._first_step = None
             edits.collect()
             self.check_can_save(state)
+            for name, obj in state.tracked.items():
+                if isinstance(obj, WarmupDecay) and obj.last_epoch == 0:
+                    self._console.warn(f"nothing steps {name}: call its step() in after_step")
 
     def check_can_save(self, state: State) -> None:
         """Find state that no checkpoint can hold now, and not hours from now."""
@@ -120,7 +129,25 @@ class Checkpointer:
         """The checkpoint that `restore` will load, unless its tensors prove damaged."""
         if (own := self._own_candidates()) is not None:
             self._check_all_see(lambda: self._folder.survey().committed == own.names)
-        return self._candidates.newest() if self._candidates else None
+        if self._candidates is None:
+            return None
+        checkpoint = self._candidates.newest()
+        branch.forget(checkpoint.manifest, self._resets())
+        return checkpoint
+
+    def choose(self, step: int | str) -> None:
+        """Restore that step, to score it, and none of the optimizers. "init" restores nothing."""
+        self._only_scores, found = True, self._candidates
+        if step == "init":
+            self._candidates = None
+        elif found is None and not (step == "latest" and self._config.init_from):
+            raise ConfigError(
+                f"there is no checkpoint in {self._folder.url}. Check run_dir, or ask for the step "
+                "`init` to score the model as it is built."
+            )
+        elif found is not None and step != "latest":
+            url = self._group.all_or_none(lambda: find(found.folder.url, step).url)
+            self._candidates = Candidates(RunFolder(url, self._retry_s), [ITSELF], self._group)
 
     def restore(self, state: State, training: bool = True) -> None:
         """Load the newest whole checkpoint, if there is one. It is verified before it is used."""
@@ -128,10 +155,22 @@ class Checkpointer:
             return
         self._watchdog.phase(Phase.RESTORING, bounded=False)
         config, backend, own = self._config, self._backend, self._own_candidates() is not None
+        resets = branch.ALL if self._only_scores else self._resets()
+        fresh = branch.fresh_entries(state, resets)
+        if self._only_scores:
+            fresh |= {name for name, obj in state.entries().items() if isinstance(obj, Optimizer)}
 
         def read(checkpoint: Checkpoint) -> tuple[Verdict, Restore]:
-            set_length(config, state, checkpoint.manifest)
-            verdict = review(checkpoint, config, state, backend.description, training)
+            saved = checkpoint.manifest
+            branch.forget(saved, self._resets())
+            saved.entries = {k: v for k, v in saved.entries.items() if k not in fresh}
+            set_length(config, state, saved)
+            if training and resets and state.total_steps <= saved.step:
+                raise ConfigError(
+                    f"train.steps is {state.total_steps}, but the branch begins at step "
+                    f"{saved.step}, and the count goes on from there. Raise train.steps."
+                )
+            verdict = review(checkpoint, config, state, backend.description, training, fresh)
             checkpoint.on_progress = self._watchdog.beat
             replanned = state.total_steps != checkpoint.manifest.total_steps or any(
                 change.key.startswith(("scheduler.", "params.")) for change in verdict.changes
@@ -143,7 +182,8 @@ class Checkpointer:
             where = self._candidates.folder.url_of(name)
             fate = "set aside" if own and training else "skipped"
             self._console.warn(f"{where} is damaged, and is {fate}: {why}")
-        restore.apply()
+        with branch.keeping_rates(state) if "scheduler" in resets else contextlib.nullcontext():
+            restore.apply()
         restore_counters(state, checkpoint.manifest, config.eval, own)
         for warning in verdict.warnings:
             self._console.warn(warning)
@@ -154,7 +194,10 @@ class Checkpointer:
         if self.latest:
             self._console.say(f"Scoring the checkpoint at step {state.step}: {self.latest}")
         elif self._config.init_from:
-            self._console.say(f"Scoring the weights of init_from: {run_dir} has no checkpoint")
+            why = self._config.init_from if self._only_scores else f"{run_dir} has no checkpoint"
+            self._console.say(f"Scoring the weights of init_from: {why}")
+        elif self._only_scores:
+            self._console.say("Scoring the model as it is built, before any training")
         else:
             self._console.warn(
                 f"there is no checkpoint in {run_dir}, so predict() scores the model as it was "
@@ -189,7 +232,12 @@ class Checkpointer:
             self._saved = state.step, checkpoint.manifest.progress
         lines = [f"Resumed at step {state.step} from {checkpoint.url}"]
         lines += [f"  Changed: {change}" for change in verdict.changes]
-        return [*lines, f"  {verdict.promise}"] if verdict.promise else lines
+        promise = branch.in_words(self._resets()) if self._resets() else verdict.promise
+        return [*lines, f"  {promise}"] if promise else lines
+
+    def _resets(self) -> list[Any]:
+        """They hold only for the launch that begins the branch."""
+        return [] if self._own_candidates() else self._config.resume_reset
 
     @functools.cached_property
     def _candidates(self) -> Candidates | None:

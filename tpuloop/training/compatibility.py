@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config, keys, settings
 from tpuloop.errors import ConfigError, some
 from tpuloop.state import State
-from tpuloop.training import entries
+from tpuloop.training import entries, skip
 
 _UNREPORTED = (
     "run_dir",
@@ -26,6 +26,7 @@ _UNREPORTED = (
     "init_skip",
     "init_prefix",
     "resume_from",
+    "resume_reset",
     "device",
     "parallel.processes",
     "train.compile_cache",
@@ -61,16 +62,22 @@ class Verdict(NamedTuple):
 
 
 def review(
-    checkpoint: Checkpoint, config: Config, state: State, layout: str, training: bool
+    checkpoint: Checkpoint,
+    config: Config,
+    state: State,
+    layout: str,
+    training: bool,
+    fresh: Collection[str] = (),
 ) -> Verdict:
     """Refuse what a resume cannot follow, and say what the other changes mean.
 
-    To only look at the weights, not `training`, the data need not be the same.
+    To only look at the weights, not `training`, the data need not be the same. The entries named
+    in `fresh` are not restored, so they may differ. data.train among them stands for the position.
     """
     saved, objects = checkpoint.manifest, state.entries()
     changes = list(differences("", saved.config, jsonable(settings(config))))
-    problems = _object_problems(checkpoint, config, state, changes)
-    if training:
+    problems = _object_problems(checkpoint, config, state, changes, fresh)
+    if training and "data.train" not in fresh:
         problems = itertools.chain(_position_problems(saved, state, changes), problems)
     for problem in problems:
         raise refusal(checkpoint, problem)
@@ -84,9 +91,9 @@ def review(
         machine.insert(0, Change("the layout", saved.layout, layout))
 
     warnings = []
-    for name in objects.keys() - saved.entries.keys():
+    for name in objects.keys() - {*saved.entries, *fresh, skip.ENTRY}:
         warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
-    for name in saved.entries.keys() - objects.keys() if training else ():
+    for name in saved.entries.keys() - {*objects, skip.ENTRY} if training else ():
         warnings.append(f"the checkpoint has {name!r}, which is no longer tracked, and is dropped")
     if changes and training and (overwritten := _overwritten(checkpoint, state)):
         warnings.append(
@@ -117,7 +124,8 @@ def promise(
 def refusal(checkpoint: Checkpoint, problem: str) -> ConfigError:
     return ConfigError(
         f"cannot resume from {checkpoint.url}: {problem}. Undo that change, or start a new run "
-        "from these weights: set another run_dir, and set init_from to this one."
+        "from these weights: set another run_dir, and set init_from to this one. To keep the "
+        "optimizer's state with other data or another scheduler, use resume_from and resume_reset."
     )
 
 
@@ -142,11 +150,15 @@ def _position_problems(saved: Manifest, state: State, changes: list[Change]) -> 
 
 
 def _object_problems(
-    checkpoint: Checkpoint, config: Config, state: State, changes: list[Change]
+    checkpoint: Checkpoint,
+    config: Config,
+    state: State,
+    changes: list[Change],
+    fresh: Collection[str],
 ) -> Iterator[str]:
     saved, objects = checkpoint.manifest, state.entries()
     for name in ("optimizer", "scheduler"):
-        if (name in objects) != (name in saved.entries):
+        if name not in fresh and (name in objects) != (name in saved.entries):
             yield f"the {name} was {'added' if name in objects else 'removed'}"
 
     for name, obj in objects.items():
@@ -206,7 +218,8 @@ def _schedule_problems(
     if in_object:
         yield str((in_config or in_object)[0])  # the config has the names that the user knows
 
-    end, total = schedule.horizon(scheduler), state.known_steps or 0
+    end = schedule.horizon(scheduler, checkpoint.manifest.progress.schedule_start)
+    total = state.known_steps or 0
     if end and total > end.step and total > (checkpoint.manifest.total_steps or 0):
         key = "train.steps" if config.train.steps else "train.epochs"
         yield (

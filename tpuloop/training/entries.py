@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.backends import Backend
@@ -154,7 +154,10 @@ def _optimizer_state(optimizer: Optimizer) -> Any:
 def _host_test(obj: Any, saved: Any, device_type: str) -> Callable[[Tensor], bool]:
     """Says whether a tensor should stay on the host when the run is on an accelerator."""
     if device_type != "cpu":
-        return lambda tensor: tensor.is_cpu
+        # Under replay, train.skip keeps Adam's counts on the device. No other launch wants that.
+        states = saved["state"].values() if type(obj) in (Adam, AdamW) else ()
+        counts = {id(values.get("step")) for values in states}
+        return lambda tensor: tensor.is_cpu or id(tensor) in counts
     if not isinstance(obj, Optimizer):
         return lambda tensor: False
     # Here all is on the CPU, so go by what torch does elsewhere: counters stay on the host.

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,53 +15,72 @@ from torch import Tensor
 from tpuloop.config.schema import settings
 from tpuloop.data.feed import Feed
 from tpuloop.data.indexed import EvalSource, IndexedFeed
-from tpuloop.errors import Error
+from tpuloop.errors import Error, some
 from tpuloop.schedule import forget_best
-from tpuloop.state import State
+from tpuloop.state import Progress, State
 from tpuloop.training import policy
 from tpuloop.trees import fields_of
 
 _SAMPLES = 16
 
 
-class EvalSet:
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+class EvalSets:
+    """`feeds` are by name. A single set has the name None."""
 
-    @functools.cached_property
-    def fingerprint(self) -> list[float]:
-        """A few numbers that depend on the examples. Every rank must ask, and gets rank 0's."""
-        group = self._feed.options.group
-        return group.broadcast(self._measure() if group.rank == 0 else None)
+    def __init__(self, feeds: Mapping[str | None, Feed], best: str | None) -> None:
+        self._feeds, self._best = feeds, best
+
+    def mark(self, progress: Progress) -> None:
+        """Note that the scores are of these sets."""
+        progress.eval_set = self._fingerprints.get(None, [])
+        progress.eval_sets = {k: v for k, v in self._fingerprints.items() if k is not None}
 
     def follow(self, state: State) -> list[str]:
         """On a resume, forget the scores of any other set. Returns what to say about that."""
-        scored = state.progress.eval_set
-        if not scored or _is_same(scored, self.fingerprint):
+        progress = state.progress
+        scored: dict[Any, list[float]] = progress.eval_sets or {None: progress.eval_set}
+        if not self._feeds or not any(scored.values()):
             return []
-        state.progress, state.metrics = policy.after_new_eval_set(state.progress), {}
+        now = self._fingerprints
+        new = [name for name in now if name not in scored or not _is_same(scored[name], now[name])]
+        if not new:
+            return []
+        if not any(name is None or str(self._best).startswith(f"eval/{name}/") for name in new):
+            progress.evaluated_step = None
+            return [f"  New or changed eval sets: {some(new)}."]
+        state.progress, state.metrics = policy.after_new_eval_set(progress), {}
         forget_best(state.scheduler)
         return ["  The eval set has changed, so the best score and patience start afresh."]
 
-    def _measure(self) -> list[float]:
-        """A stream is not read: its settings stand in for it."""
-        data = self._feed.options.config.data
-        collate = _number(repr(settings(data.eval_collate)))
-        if not isinstance(self._feed, IndexedFeed):
-            return [_number(repr(settings(data.eval))), collate]
-        numbers = [float(len(self._feed.dataset)), collate]
-        with contextlib.suppress(Error):  # the eval itself reports a sample that cannot be read
-            samples = self._read()
-            if _is_same(samples, self._read()):  # or they are random, and would tell nothing
-                numbers += samples
-        return numbers
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str | None, list[float]]:
+        """A few numbers that depend on the examples. Every rank must ask, and gets rank 0's."""
+        group = next(iter(self._feeds.values())).options.group
+        own = {k: _measure(k, feed) for k, feed in self._feeds.items() if group.rank == 0}
+        return group.broadcast(own)
 
-    def _read(self) -> list[float]:
-        feed, length = self._feed, len(self._feed.dataset)
-        source = EvalSource(feed.dataset, 1, feed.options.config.seed, collate=list)
-        starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
-        with contextlib.closing(feed.fetch(source, starts, _stay)) as samples:
-            return [_number(sample.unpack()[0]) for sample in samples]
+
+def _measure(name: str | None, feed: Feed) -> list[float]:
+    """A stream is not read: its settings stand in for it."""
+    data = feed.options.config.data
+    collate = _number(repr(settings(data.eval_collate)))
+    if not isinstance(feed, IndexedFeed):
+        node = data.eval if name is None else (data.eval or {}).get(name, data.eval)
+        return [_number(repr(settings(node))), collate]
+    numbers = [float(len(feed.dataset)), collate]
+    with contextlib.suppress(Error):  # the eval itself reports a sample that cannot be read
+        samples = _read(feed)
+        if _is_same(samples, _read(feed)):  # or they are random, and would tell nothing
+            numbers += samples
+    return numbers
+
+
+def _read(feed: Feed) -> list[float]:
+    length = len(feed.dataset)
+    source = EvalSource(feed.dataset, 1, feed.options.config.seed, collate=list)
+    starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
+    with contextlib.closing(feed.fetch(source, starts, _stay)) as samples:
+        return [_number(sample.unpack()[0]) for sample in samples]
 
 
 def _is_same(first: list[float], second: list[float]) -> bool:

@@ -43,22 +43,27 @@ class Evaluator:
         self._feed, self._score, self._backend, self._autocast = feed, score, backend, autocast
 
     def run(
-        self, state: State, summarize: Callable[[Values], Any], interrupted: Callable[[], bool]
-    ) -> dict[str, float] | None:
-        """A row for metrics.jsonl, or None if the eval was interrupted. Raises EvalFailure."""
+        self,
+        state: State,
+        name: str | None,
+        summarize: Callable[[Values], Any],
+        interrupted: Callable[[], bool],
+    ) -> dict[str, Any] | None:
+        """The set's values for metrics.jsonl, or None if it was interrupted. Raises EvalFailure."""
+        prefix = "eval/" if name is None else f"eval/{name}/"
         with _eval_mode(state.modules()):
             values = self._collect(interrupted)
             if not values:
                 return None
             self._backend.seed(Purpose.SUMMARIZE)
-            metrics = self._together(lambda: scores.as_row(summarize(values)))
+            metrics = self._together(lambda: scores.as_row(summarize(values), prefix))
         examples = len(next(iter(values.values())))
-        if metrics.get("eval/examples", examples) != examples:
+        if metrics.get(f"{prefix}examples", examples) != examples:
             self._feed.options.warn(
-                "eval/examples is the count of examples, and replaces your metric of that name. "
-                "Give yours another name."
+                f"{prefix}examples is the count of examples, and replaces your metric of that "
+                "name. Give yours another name."
             )
-        metrics["eval/examples"] = examples
+        metrics[f"{prefix}examples"] = examples
         self._backend.sync()
         return self._backend.group.broadcast(metrics)  # so that all ranks judge the same numbers
 

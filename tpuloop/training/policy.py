@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpuloop.config.schema import Checkpoint, Config, Eval, Interval, Log
 from tpuloop.distributed.control import Requests
@@ -69,9 +69,11 @@ def decide(
     return Decision(save=requests.save or (wanted and not is_saved(state)), go_on=not ends)
 
 
-def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, float]) -> Progress:
+def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, Any]) -> Progress:
     """The progress once an eval has given `metrics`. Only a periodic eval moves patience."""
-    update = {"metrics": dict(metrics), "evaluated_step": step, "eval_pending": False}
+    texts = {name: value for name, value in metrics.items() if isinstance(value, str)}
+    numbers = {name: value for name, value in metrics.items() if name not in texts}
+    update = {"metrics": numbers, "texts": texts, "evaluated_step": step, "eval_pending": False}
     progress = before.model_copy(update=update)
     if config.best is None:
         return progress
@@ -80,8 +82,11 @@ def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, 
             f"eval.best is {config.best}, but the eval gives {', '.join(metrics)}."
             + did_you_mean(config.best, metrics)
         )
-    mode = config.mode or "min"
-    result = Best(metric=config.best, mode=mode, value=metrics[config.best], step=step)
+    try:
+        value = float(metrics[config.best])
+    except ValueError:
+        raise UnknownMetric(f"eval.best is {config.best}, which is a text, not a number") from None
+    result = Best(metric=config.best, mode=config.mode or "min", value=value, step=step)
     if _beats(result, progress.best):
         progress.best = result
     if before.eval_pending and _beats(result, progress.periodic_best):
@@ -112,7 +117,8 @@ def after_resume(config: Eval, saved: Progress, unfinished: bool, lengthened: bo
 def after_new_eval_set(before: Progress) -> Progress:
     """Nothing has been scored on it yet, and patience that ran out on the old one is back."""
     finished = None if before.finished == "patience" else before.finished
-    return Progress(finished=finished, eval_pending=before.eval_pending, unlogged=before.unlogged)
+    kept = "eval_pending", "unlogged", "skipped", "recent_skips", "schedule_start"
+    return Progress(finished=finished, **{name: getattr(before, name) for name in kept})
 
 
 def _out_of_patience(config: Eval, progress: Progress) -> bool:

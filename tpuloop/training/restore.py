@@ -223,9 +223,10 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
     )
     if not own:
         state.progress.best = None  # that checkpoint is in the other run's folder
-    state.metrics = dict(saved.progress.metrics)
-    if "eval/examples" in state.metrics:
-        state.metrics["eval/examples"] = int(state.metrics["eval/examples"])
+    for name, value in state.progress.metrics.items():
+        if name.endswith("/examples") and float(value).is_integer():
+            state.progress.metrics[name] = int(value)
+    state.metrics = {**state.progress.metrics, **state.progress.texts}
 
 
 def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Ref, Tensor | None]]:

@@ -24,6 +24,7 @@ class LossRecord(NamedTuple):
 class Scalars(NamedTuple):
     losses: list[LossRecord]
     logged: dict[str, Any]  # through Engine.log
+    facts: dict[str, Any]  # the gradient norms, and whether the step was skipped
 
 
 def scalar(name: str, value: Any) -> Any:

@@ -81,17 +81,17 @@ def are_alike(rows: Any) -> bool:
     return not ((table - table[0]).abs() > 1e-4 + 0.02 * table.abs().max()).any()
 
 
-def as_row(summary: Any) -> dict[str, float]:
+def as_row(summary: Any, prefix: str) -> dict[str, Any]:
     """What `summarize` returned, named as in metrics.jsonl."""
     if not hasattr(summary, "items"):
         raise Error(f"summarize() should return {{name: number}}, not {summary!r:.60}")
     row = {}
     for name, value in summary.items():
         try:
-            row[f"eval/{name}"] = float(value)
+            row[f"{prefix}{name}"] = str(value) if isinstance(value, str) else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise Error(
-                f"summarize() should return one number for each name, but {name!r} is "
+                f"summarize() should return one number for each name, or a text, but {name!r} is "
                 f"{value!r:.60}. Give each number a name of its own, and leave out the rest."
             ) from None
     return row

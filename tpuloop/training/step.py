@@ -17,7 +17,9 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import warn
 from tpuloop.state import State, parameters_of
+from tpuloop.training.health import MOST_UNREAD, Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
+from tpuloop.training.skip import Skipper
 from tpuloop.training.update_guard import UpdateGuard
 from tpuloop.training.weighting import Weighting
 from tpuloop.trees import Packed, pack
@@ -28,10 +30,18 @@ _NO_OPTIMIZER = -1  # in place of an optimizer's number, at the end of an update
 
 
 class Stepper:
+    """`samples` names those of a bad step, for `Health`."""
+
     needs_sync = True
 
     def __init__(
-        self, config: Train, state: State, backend: Backend, watchdog: Watchdog, hooks: UpdateHooks
+        self,
+        config: Train,
+        state: State,
+        backend: Backend,
+        watchdog: Watchdog,
+        hooks: UpdateHooks,
+        samples: Callable[[int, int], str],
     ) -> None:
         self._config, self._state, self._watchdog = config, state, watchdog
         self._backend, self._layout = backend, backend.layout
@@ -41,7 +51,10 @@ class Stepper:
         self._weighting = Weighting(backend.layout, config.accumulate, hooks.is_default)
         fp16 = config.precision == "fp16"
         self.scaler = torch.amp.GradScaler(backend.device.type) if fp16 else None
-        self.scalars = Scalars([], {})  # of the latest step
+        self.scalars = Scalars([], {}, {})  # of the latest step
+        self.skipper = config.skip and Skipper(config.skip == "spikes", state, backend.layout)
+        self._selects = False
+        self._health, self._unread = Health(state, fp16, samples, self._warn), list[Vitals]()
         self._rate: Any = math.nan
         self._step, self._is_open = 0, False  # the count when the latest step began
         self._round, self._has_stepped = 0, False
@@ -62,8 +75,10 @@ class Stepper:
         rate = self._state.optimizer.param_groups[0].get("lr", math.nan)
         self._rate = rate.clone() if isinstance(rate, Tensor) else rate
         self._step, self._is_open = self._state.step, True
+        position = self._state.samples
         yield
         self._is_open = False
+        self._unread.append(Vitals.of(self._step + 1, position, self.scalars))
 
     def run(
         self,
@@ -78,9 +93,13 @@ class Stepper:
         """
         batches = [batch.unpack() for batch in micro_batches]
         call, self._stand_in_clips = update or self.hooks.update, clips
+
+        def work() -> None:
+            with self.skippable() if self.skipper else contextlib.nullcontext():
+                call(self.micro_batches(batches, self.seed_micro_batch))
+
         with self._guard.watching() if self._guard else contextlib.nullcontext():
-            seed = self.seed_micro_batch
-            self.compute(lambda: call(self.micro_batches(batches, seed)), step_optimizer)
+            self.compute(work, step_optimizer)
 
     def after_user_code(self) -> None:
         """A replayed step looks for changes here. This one runs the hooks afresh each time."""
@@ -130,11 +149,12 @@ class Stepper:
             if self.scaler:
                 self._unscale(self.scaler, optimizer)
             self.hooks.before_optimizer_step(optimizer)
-            if self.clip_norm and not self._stand_in_clips:
-                self._layout.clip(parameters, self.clip_norm)
+            goes_ahead = self._clip_and_judge(optimizer, parameters)
             if self._guard:
                 self._guard.allow_step()
-            if self.scaler:
+            if not goes_ahead:
+                optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
+            elif self.scaler:
                 self.scaler.step(optimizer)
             elif self._step_optimizer:
                 self._step_optimizer(optimizer)
@@ -151,31 +171,39 @@ class Stepper:
         self.scalars.logged.update({name: scalar(name, value) for name, value in values.items()})
 
     def read(self) -> dict[str, float]:
-        """The latest step's scalars, over all ranks. This waits for the device."""
-        packed = pack((self.scalars, self._rate))
+        """The latest step's scalars, over all ranks. Raises if any step so far has diverged."""
+        packed, self._unread = pack((self.scalars, self._rate, self._unread)), []
         numbers: list[Any] = [float(each) for each in self._backend.device.read(packed.tensors)]
-        scalars, rates = zip(
+        scalars, rates, vitals = zip(
             *self._backend.group.all_gather(packed.outline.fill(numbers)), strict=True
         )
+        for ranks in zip(*vitals, strict=True):
+            self._health.check(ranks)
         values = combine(scalars, self.accumulate, rates[0], self._warn)
-        if not math.isfinite(values.get("loss", 0.0)):
-            raise Error(
-                f"training has diverged: the loss is {values['loss']} at step {self._state.step}. "
-                "Earlier checkpoints are untouched. Try a lower learning rate or train.clip_norm."
-            )
+        counts = {"skipped": self._state.progress.skipped} if self.skipper else {}
+        values |= {k: v for k, v in (scalars[0].facts | counts).items() if k not in values}
         return {f"train/{name}": value for name, value in values.items()}
+
+    def catch_up(self) -> None:
+        """Read, if logs are so rare that the steps' scalars would pile up."""
+        if len(self._unread) >= MOST_UNREAD:
+            self.read()
 
     # The pieces of `run`. A device that compiles the step puts them together itself.
 
     def compute(
-        self, work: Callable[[], Any], step_optimizer: Callable[[Optimizer], None] | None = None
+        self,
+        work: Callable[[], Any],
+        step_optimizer: Callable[[Optimizer], None] | None = None,
+        selects: bool = False,
     ) -> Any:
         """Do `work` under autocast, with fresh scalars, and then clear the gradients.
 
-        `step_optimizer` stands in for `optimizer.step()` meanwhile.
+        `step_optimizer` stands in for `optimizer.step()` meanwhile. If it `selects`, it gets a
+        step that is to be skipped too, and has the device keep the old values.
         """
-        self.scalars, self._round, self._scored = Scalars([], {}), 0, {}
-        self._step_optimizer = step_optimizer
+        self.scalars, self._round, self._scored = Scalars([], {}, {}), 0, {}
+        self._step_optimizer, self._selects = step_optimizer, selects
         try:
             with self.autocast():
                 result = work()
@@ -189,6 +217,25 @@ class Stepper:
         if self.replicas > 1:
             self._layout.share_buffers(self._state.shared_modules())
         return result
+
+    @contextlib.contextmanager
+    def skippable(self, buffers: list[Tensor] | None = None) -> Iterator[None]:
+        """Goes around an update. If that is skipped, the buffers become those given, or as now."""
+        if not self.skipper:
+            yield
+            return
+        buffers = self.skipper.copy_buffers() if buffers is None else buffers
+        self.skipper.goes_ahead = None
+        yield
+        goes_ahead, self.skipper.goes_ahead = self.skipper.goes_ahead, None
+        if self._selects and goes_ahead is not None:
+            self.skipper.restore_buffers(buffers, goes_ahead)
+        elif self.scalars.facts.get("skipped"):
+            self.skipper.restore_buffers(buffers)
+
+    def note_norm(self, optimizer: Optimizer, norm: Tensor) -> None:
+        suffix = "" if optimizer is self._state.optimizer else f"_{self._name_of(optimizer)}"
+        self.scalars.facts[f"grad_norm{suffix}"] = norm
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -215,6 +262,27 @@ class Stepper:
         # Cached casts would outlive an optimizer step in the middle of an update.
         dtype = _AUTOCAST[self._config.precision]
         return torch.autocast(self._backend.device.type, dtype, enabled, cache_enabled=False)
+
+    def _clip_and_judge(self, optimizer: Optimizer, parameters: list[Tensor]) -> bool:
+        """Returns whether to go on to the optimizer's step."""
+        if self._stand_in_clips or not (self.clip_norm or self.skipper):
+            return True
+        norms = [self._layout.grad_norm(parameters)]
+        self.note_norm(optimizer, norms[0])
+        if self.clip_norm:
+            self._layout.clip(parameters, self.clip_norm, norms[0])
+        if not self.skipper:
+            return True
+        if not self._has_stepped:  # optimizers that share a backward pass all step, or none does
+            others = [each for each in self._state.optimizers.values() if each is not optimizer]
+            norms += [self._layout.grad_norm(parameters_of(each)) for each in others]
+        goes_ahead = self.skipper.judge(self._name_of(optimizer), norms, self._this_round())
+        facts, read = self.scalars.facts, self._backend.device.read_flag
+        facts["skipped"] = (~goes_ahead).float() if self._selects else not read(goes_ahead)
+        return self._selects or not facts["skipped"]
+
+    def _name_of(self, optimizer: Optimizer) -> str:
+        return next(name for name, each in self._state.optimizers.items() if each is optimizer)
 
     def _agree(self, optimizer: int) -> tuple[bool, bool]:
         """Whether any rank has weighted its losses, and if by shares. A rank may have no loss."""

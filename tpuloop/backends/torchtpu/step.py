@@ -31,7 +31,7 @@ class CompiledUpdate:
         self._said: set[str] = set()
         self._clip_and_update = torch.compile(_clip_and_update, **_OPTIONS)
         # Shards need a collective for their norm. A user's update may look at clipped gradients.
-        self._clips = stepper.hooks.is_default and not stepper.shards
+        self._clips = stepper.hooks.is_default and not (stepper.shards or stepper.skipper)
         self._loss: Callable[[Any], Any] | None = None
         if why := _why_not_the_loss(stepper, state):
             say(f"train.compile: the model is compiled, but not the loss, because {why}.")
@@ -70,14 +70,16 @@ class CompiledUpdate:
         if why := unsupported([optimizer], self._stepper.own_hooks):
             self._say_once(f"train.compile: the optimizer is not compiled, because {why}.")
             if max_norm:
-                nn.utils.clip_grad_norm_(parameters, max_norm)
+                self._stepper.note_norm(optimizer, nn.utils.clip_grad_norm_(parameters, max_norm))
             optimizer.step()
             return
         step = OptimizerStep(optimizer)
         if operands := step.operands():
             numbers = torch.tensor(step.numbers, device="cpu").to(self._device, non_blocking=True)
             if not self._stepper.shards:
-                self._clip_and_update(list(operands.values()), numbers, max_norm)
+                norm = self._clip_and_update(list(operands.values()), numbers, max_norm)
+                if max_norm:
+                    self._stepper.note_norm(optimizer, norm)
             elif any(each.flags["momentum"] and not each.state for each in operands.values()):
                 update_all(list(operands.values()), numbers)  # its new state must be sharded too
             else:
@@ -91,12 +93,15 @@ class CompiledUpdate:
             self._say(text)
 
 
-def _clip_and_update(operands: list[Operand], numbers: Tensor, max_norm: float | None) -> None:
+def _clip_and_update(operands: list[Operand], numbers: Tensor, max_norm: float | None) -> Any:
+    norm = None
     if max_norm:
         norms = [torch.linalg.vector_norm(each.grad, dtype=torch.float32) for each in operands]
-        factor = (max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).clamp(max=1.0)
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         operands = [each._replace(grad=each.grad * factor) for each in operands]
     update_all(operands, numbers)
+    return norm
 
 
 def _own_shards(operand: Operand) -> Operand:

@@ -15,6 +15,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
+from tpuloop.backends import tpu
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Batches, Device, Monitor, Say
 from tpuloop.backends.xla import counters, pod, private
@@ -30,6 +31,8 @@ class XlaDevice(Device):
         super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
         self._hosts = hosts or Group()
         self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
+        if xr.device_type() == "TPU":
+            self.chip = f"TPU {''.join(tpu.generations()[:1])}"
         mend_attention()
 
     def fp32_is_bf16(self) -> bool:
@@ -70,6 +73,11 @@ class XlaDevice(Device):
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fetched = iter(private.fetch([tensor for tensor in tensors if not tensor.is_cpu]))
         return [t.detach().clone() if t.is_cpu else next(fetched) for t in tensors]
+
+    def read_flag(self, flag: Tensor) -> bool:
+        torch_xla.sync()
+        with counters.our_own_reads():
+            return bool(self.read([flag])[0])
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [copy.contiguous() for copy in self.read(tensors)]

@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.backends.device import Device, Say
-from tpuloop.backends.optimizers import OptimizerStep, unsupported
+from tpuloop.backends.optimizers import OptimizerStep, move_counters, unsupported
+from tpuloop.backends.xla import counters
 from tpuloop.backends.xla.pod import first_reason
 from tpuloop.backends.xla.private import zeros_sharded_like
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
+from tpuloop.backends.xla.replay.private import on_device
 from tpuloop.backends.xla.replay.side_effects import SideEffects, schedulers_in
 from tpuloop.distributed.group import Group
 from tpuloop.state import State
@@ -63,6 +65,7 @@ class ReplayedUpdate:
         self._cache = GraphCache(device.torch_device, hosts, self._effects, self._say_traced)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
         self._outside, self._has_warned = outside, False
+        self._skipper = stepper.skipper  # with one, the graph selects the old values or the new
         self._user_code_ran = True  # since the last step
         self._scheduler_is_users = False
         self._tensors: list[Tensor] | None = None  # State's, until Python may have replaced one
@@ -112,6 +115,16 @@ class ReplayedUpdate:
         if why:
             self._cache.confirm()
             self._say_traced(why)
+        if self._skipper:
+            for optimizer in self._state.optimizers.values():
+                move_counters(optimizer, self._to_host if why else self._to_device)
+
+    def _to_device(self, tensors: list[Tensor]) -> list[Tensor]:
+        return on_device(tensors, self._device.torch_device)
+
+    def _to_host(self, tensors: list[Tensor]) -> list[Tensor]:
+        with counters.our_own_reads():
+            return self._device.read(tensors)
 
     def _say_traced(self, why: str) -> None:
         if not self._has_warned:
@@ -119,13 +132,18 @@ class ReplayedUpdate:
             self._warn(_TRACED.format(why))
 
     def _whole_step(self, batch: Any) -> None:
-        self._stepper.hooks.update(self._stepper.micro_batches([batch], self._effects.seed))
+        with self._stepper.skippable():
+            self._stepper.hooks.update(self._stepper.micro_batches([batch], self._effects.seed))
 
     def _accumulate(self, micro_batches: list[Packed]) -> Any:
         trained = [parameter for parameter in self._state.parameters if parameter.requires_grad]
         if fresh := [parameter for parameter in trained if parameter not in self._sums]:
             self._sums |= {parameter: zeros_sharded_like(parameter) for parameter in fresh}
             torch_xla.sync()
+
+        buffers: list[Tensor] = []
+        if self._skipper and self._skipper.has_buffers():
+            _, buffers = self._run("buffers", lambda _: self._skipper.copy_buffers(), pack(None), 0)
 
         losses, logged, used = list[Any](), dict[str, Any](), set[int]()
         for taken, batch in enumerate(micro_batches):
@@ -134,9 +152,10 @@ class ReplayedUpdate:
             losses += scalars.losses
             logged |= scalars.logged
             used |= with_gradients
-        weights = pack([record._replace(values={}) for record in losses])
+        needed = ["loss"] if self._skipper else []
+        records = [each._replace(values={k: each.values[k] for k in needed}) for each in losses]
         step = functools.partial(self._step_from_sums, sorted(used))
-        scalars, _ = self._run(("update", *sorted(used)), step, weights)
+        scalars, _ = self._run(("update", *sorted(used)), step, pack((records, buffers)))
         return scalars._replace(losses=losses, logged=logged | scalars.logged)
 
     def _add_to_sums(self, taken: int, batch: Any) -> frozenset[int]:
@@ -150,13 +169,14 @@ class ReplayedUpdate:
                 used.add(number)
         return frozenset(used)
 
-    def _step_from_sums(self, used: list[int], weights: Any) -> None:
-        sums = list(self._sums.items())
+    def _step_from_sums(self, used: list[int], given: Any) -> None:
+        (records, buffers), sums = given, list(self._sums.items())
         for parameter, total in (sums[number] for number in used):
             parameter.grad = total.clone()
             total.zero_()
-        self._stepper.scalars.losses.extend(weights)
-        self._stepper.hooks.optimizer_step()
+        self._stepper.scalars.losses.extend(records)
+        with self._stepper.skippable(buffers):
+            self._stepper.hooks.optimizer_step()
         self._stepper.scalars.losses.clear()
 
     def _run(
@@ -168,7 +188,7 @@ class ReplayedUpdate:
         """
         stepper = self._stepper
         optimizers = self._state.optimizers.values() if taken is None else ()
-        coming = [OptimizerStep(each) for each in optimizers]
+        coming = [OptimizerStep(each, bool(self._skipper)) for each in optimizers]
         tensors, modes = self._tensors_and_modes(coming)
         count, traced = len(given.tensors), False
 
@@ -180,12 +200,12 @@ class ReplayedUpdate:
 
             def step_optimizer(optimizer: Optimizer) -> None:
                 number = [each.optimizer for each in coming].index(optimizer)
-                step = OptimizerStep.apply if rehearsal else self._step_optimizer
+                step = self._apply if rehearsal else self._step_optimizer
                 with self._effects.reads.paused():
                     stepped.append((number, tuple(step(coming[number], numbers[number]))))
 
             with stepper.rehearsal() if rehearsal else contextlib.nullcontext():
-                result = stepper.compute(lambda: body(batch), step_optimizer)
+                result = stepper.compute(lambda: body(batch), step_optimizer, selects=True)
                 results = pack((stepper.scalars, result))
                 stepper.scalars = None  # or its tensors would look like ones that the step has kept
             return results.tensors, (results.outline, stepped)
@@ -205,23 +225,28 @@ class ReplayedUpdate:
                 coming[number].advance(parameters)
         return outline.fill(results)
 
+    def _apply(self, step: OptimizerStep, numbers: Tensor) -> dict[int, Any]:
+        return step.apply(numbers, self._skipper and self._skipper.goes_ahead)
+
     def _step_optimizer(self, expected: OptimizerStep, numbers: Tensor) -> tuple[int, ...]:
         """Stands in for `optimizer.step()` while tracing. Returns which parameters took part."""
         optimizer = expected.optimizer
         if why := unsupported([optimizer]):  # the step itself has brought that about
             self._effects.objections.append(why)
             self._say_traced(why)
-            optimizer.step()
+            if not self._skipper or self._device.read_flag(self._skipper.goes_ahead):
+                optimizer.step()
             return ()
-        step = OptimizerStep(optimizer)
+        selects = bool(self._skipper)
+        step = OptimizerStep(optimizer, selects)
         if (step.numbers, step.key) != (expected.numbers, expected.key):
             self._effects.objections.append("it steps an optimizer twice, or changes its settings")
             numbers = torch.tensor(step.numbers).to(self._device.torch_device)
-        operands = step.apply(numbers)
+        operands = self._apply(step, numbers)
         parameters = tuple(operands)
         step.keep_new_state(operands)
         step.advance(parameters)
-        self._cache.one_off |= len(OptimizerStep(optimizer).tensors) > len(step.tensors)
+        self._cache.one_off |= len(OptimizerStep(optimizer, selects).tensors) > len(step.tensors)
         return parameters
 
     def _tensors_and_modes(self, coming: list[OptimizerStep]) -> tuple[list[Tensor], Hashable]:
