@@ -114,5 +114,5 @@ lock-check: $(AT_LEAST_DEMO)
 
 .venv-bench/installed: $(AT_LEAST_DEMO)
 	$(call venv,.venv-bench)
-	$(INSTALL) -c $(DEV) --python .venv-bench/bin/python -e ".[xla]" accelerate transformers lightning
+	$(INSTALL) -c $(DEV) --python .venv-bench/bin/python -e ".[xla,s3]" accelerate transformers peft lightning "moto[server]"
 	touch $@

@@ -1,10 +1,14 @@
 """One trainer in one process: python contenders.py TRAINER WORKLOAD DEVICE.
 
 It trains for as many steps as each line of its input asks, and answers with the seconds taken.
-Everyone uses AdamW at a fixed rate, shuffles, and neither clips, logs, evaluates nor saves.
+Everyone uses AdamW at a fixed rate, shuffles, and neither clips, evaluates nor saves. Only the
+`usual` and `logged` ones log, every 30 steps.
 """
 
+import functools
+import itertools
 import os
+import random
 import sys
 import tempfile
 import time
@@ -14,7 +18,7 @@ import torch.nn.functional as F
 import workloads
 from torch.utils.data import DataLoader
 
-ENDLESS = 10**8
+ENDLESS, LOG_EVERY = 10**8, 30
 
 
 class Turns:
@@ -47,7 +51,7 @@ def loader(data, batch):
     return DataLoader(data, batch, shuffle=True, drop_last=True)
 
 
-def hand_written(model, data, batch, device, turn, backend=None):
+def hand_written(model, data, batch, device, turn, backend=None, logs=False):
     batches = loader(data, batch)
     if device == "xla":
         import torch_xla
@@ -57,25 +61,35 @@ def hand_written(model, data, batch, device, turn, backend=None):
     model.to(device)
     optimizer = torch.optim.AdamW(model.parameters(), workloads.LR)
     forward = torch.compile(model, backend=backend) if backend else model
+    steps = itertools.count(1)
     while True:
         for inputs, labels in batches:
             if device == "tpu":
                 inputs, labels = (t.to(device, non_blocking=True) for t in (inputs, labels))
             optimizer.zero_grad()
-            F.cross_entropy(forward(inputs), labels).backward()
+            loss = F.cross_entropy(forward(inputs), labels)
+            loss.backward()
             optimizer.step()
+            if logs and next(steps) % LOG_EVERY == 0:
+                if device == "xla":  # or the step would be computed twice
+                    torch_xla.core.xla_model.add_step_closure(
+                        lambda loss: print(loss.item()), [loss]
+                    )
+                else:
+                    print(loss.item())
+            del loss
             turn()
+
+
+hand_logged = functools.partial(hand_written, logs=True)
 
 
 def openxla(*arguments):
     hand_written(*arguments, backend="openxla")
 
 
-def tpuloop_plain(model, data, batch, device, turn, compiled=False):
-    import tpuloop
-    from tpuloop.distributed.control import Control
-
-    config = {
+def settings(model, data, batch, device, compiled):
+    return {
         "run_dir": tempfile.mkdtemp(dir=os.environ.get("BENCH_SCRATCH")),
         "device": device,
         "model": {"_target_": lambda: model},
@@ -87,6 +101,11 @@ def tpuloop_plain(model, data, batch, device, turn, compiled=False):
         "parallel": {"timeout_s": ENDLESS},
     }
 
+
+def tpuloop_plain(model, data, batch, device, turn, compiled=False):
+    import tpuloop
+    from tpuloop.distributed.control import Control
+
     agree = Control.agree
 
     def agree_after_turn(control):  # a public hook would add its seeding to what is measured
@@ -94,11 +113,40 @@ def tpuloop_plain(model, data, batch, device, turn, compiled=False):
         return agree(control)
 
     Control.agree = agree_after_turn
-    tpuloop.Engine(config).fit()
+    tpuloop.Engine(settings(model, data, batch, device, compiled)).fit()
 
 
 def tpuloop_compiled(*arguments):
     tpuloop_plain(*arguments, compiled=True)
+
+
+def usual_steps(model, data, batch, device, turn, compiled=True, workers=0):
+    import tpuloop
+
+    more = f"log.every_steps={LOG_EVERY}", f"data.workers={workers}"
+    for _ in tpuloop.Engine(settings(model, data, batch, device, compiled), *more).steps():
+        turn()
+
+
+def usual_after_step(model, data, batch, device, turn):
+    import tpuloop
+
+    class Job(tpuloop.Engine):
+        def after_step(self):
+            turn()
+
+    Job(settings(model, data, batch, device, True), f"log.every_steps={LOG_EVERY}").fit()
+
+
+def usual_refused(model, *arguments):
+    model.register_forward_pre_hook(lambda *_: random.random() and None)  # a draw on the host
+    usual_steps(model, *arguments)
+
+
+usual_traced = functools.partial(usual_steps, compiled=False)
+workers_default, workers_0, workers_1, workers_2, workers_4 = (
+    functools.partial(usual_steps, workers=count) for count in ("null", 0, 1, 2, 4)
+)
 
 
 def accelerate(model, data, batch, device, turn):
@@ -153,7 +201,8 @@ def trainer(model, data, batch, device, turn):
         use_cpu=device == "cpu",
     )
     assert arguments.device.type == device, arguments.device
-    transformers.Trainer(WithLoss(), arguments, collate, data, callbacks=[Timed()]).train()
+    trained, join = (model, None) if isinstance(data[0], dict) else (WithLoss(), collate)
+    transformers.Trainer(trained, arguments, join, data, callbacks=[Timed()]).train()
 
 
 def lightning(model, data, batch, device, turn):

@@ -1,15 +1,17 @@
-"""Print the manual's table: python run.py [steps] [torchtpu] [checkpoints] [agreement]."""
+"""Print the manual's table: python run.py [PART ...], where a part is a module beside this one."""
 
 import importlib
 import os
 import sys
 import tempfile
 
+PARTS = "steps", "usual", "torchtpu", "checkpoints", "scale", "buckets", "agreement"
+
 if __name__ == "__main__":
     # The CPU device, and no questions to a cloud's metadata server.
     os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1")
     with tempfile.TemporaryDirectory() as os.environ["BENCH_SCRATCH"]:
-        parts = sys.argv[1:] or ["steps", "torchtpu", "checkpoints", "agreement"]
+        parts = sys.argv[1:] or PARTS
         results = [row for part in parts for row in importlib.import_module(part).measure()]
 
     print("\n| what | against | result | target | met |\n|---|---|---|---|---|")

@@ -9,16 +9,18 @@ import tempfile
 from pathlib import Path
 
 ROUNDS, TURN_S, WARM_UP_STEPS = 21, 0.4, 8
+SETTLING_STEPS = 40  # the default workers are chosen by then
 
 
 class Contender:
     def __init__(self, name, workload, device):
+        name, _, own_workload = name.partition(":")
         self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed with the contender)
         command = [
             os.environ["TPULOOP_TORCHTPU_PYTHON"] if device == "tpu" else sys.executable,
             Path(__file__).with_name("contenders.py"),
             name,
-            workload,
+            own_workload or workload,
             device,
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
@@ -29,7 +31,7 @@ class Contender:
         self.answer()
         self.turn(WARM_UP_STEPS)
         self.steps = max(3, round(TURN_S / self.turn(WARM_UP_STEPS)))
-        self.steps = max(3, round(TURN_S / self.turn(self.steps)))
+        self.steps = max(3, round(TURN_S / self.turn(max(self.steps, SETTLING_STEPS))))
 
     def turn(self, steps):
         print(steps, file=self.process.stdin)
@@ -75,7 +77,7 @@ def ratio(first, second):
 
 def measure():
     peers = ["openxla", "accelerate", "trainer"]
-    for workload, over_hand, over_peers in [("mlp", 6, 3.5), ("transformer", 12, 5)]:
+    for workload, over_hand, over_peers in [("mlp", 8, 3.5), ("transformer", 12, 5)]:
         times = race(workload, "xla", ["hand_written", "tpuloop_plain", "tpuloop_compiled", *peers])
         hand, compiled = times["hand_written"], times["tpuloop_compiled"]
         yield (

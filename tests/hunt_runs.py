@@ -239,7 +239,9 @@ class PlainLoop:
             act(self, "before_optimizer_step")
             if self.job.clip_norm:
                 parameters = [p for group in optimizer.param_groups for p in group["params"]]
-                torch.nn.utils.clip_grad_norm_(parameters, self.job.clip_norm)
+                norm = torch.nn.utils.clip_grad_norm_(parameters, self.job.clip_norm)
+                suffix = "" if optimizer is self.state.optimizer else "_second"
+                self.row[f"train/grad_norm{suffix}"] = norm.item()
             optimizer.step()
         for owner in (self.state.model, *menu.optimizers(self)):
             owner.zero_grad()

@@ -1,115 +1,65 @@
 """The real s3fs and gcsfs, against servers that the tests start on loopback."""
 
-import contextlib
+import asyncio
+import itertools
 import json
-import select
+import re
+import shutil
 import signal
-import socket
-import socketserver
-import subprocess
 import sys
 import threading
-import urllib.request
-import uuid
 from pathlib import Path
 
+import jobs
 import pytest
-from harness import assert_same, cli, fit, free_port, isolated, job, python, rows, start, until
+import stores
+import torch
+from harness import (
+    assert_same,
+    cli,
+    fit,
+    isolated,
+    job,
+    losses,
+    on_ranks,
+    python,
+    rows,
+    saved_steps,
+    start,
+)
 
 import tpuloop
 from tpuloop.checkpoint.run_folder import open_storage
 
-SERVERS = {
-    "s3": "-m moto.server -H 127.0.0.1 -p {port}",
-    "gs": "-m gcp_storage_emulator start --host 127.0.0.1 --port {port} --in-memory",
-}
 
-
-class Link(socketserver.ThreadingTCPServer):
-    """Stands between a run and its store, so that a test can cut the line."""
-
-    daemon_threads = True
-
-    def __init__(self, port):
-        super().__init__(("127.0.0.1", 0), Relay)
-        self.port, self.down, self.cut_at = port, False, None
-
-
-class Relay(socketserver.BaseRequestHandler):
-    def handle(self):
-        link = self.server
-        with (
-            socket.create_connection(("127.0.0.1", link.port)) as store,
-            contextlib.suppress(OSError),
-        ):
-            other = {self.request: store, store: self.request}
-            while True:
-                for end in select.select(list(other), [], [], 60)[0] or [None]:
-                    data = end and end.recv(2**20)
-                    if data and link.cut_at and end is self.request and link.cut_at in data:
-                        link.down, link.cut_at = True, None
-                    if not data or link.down:
-                        return
-                    other[end].sendall(data)
-
-
-def answers(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-@pytest.fixture(scope="module", params=SERVERS)
+@pytest.fixture(scope="module", params=stores.SERVERS)
 def server(request, tmp_path_factory):
-    port = free_port()
-    command = [sys.executable, *SERVERS[request.param].format(port=port).split()]
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=tmp_path_factory.mktemp("store"), **quiet) as process:
-        try:
-            until(lambda: answers(port), timeout=90)
-            yield request.param, port
-        finally:
-            process.kill()
+    with stores.serving(request.param, tmp_path_factory.mktemp("store")) as port:
+        yield request.param, port
+
+
+ONLY_S3 = pytest.mark.parametrize("server", ["s3"], indirect=True)  # GCS's serves one at a time
 
 
 @pytest.fixture
 def bucket(server):
-    """A new bucket: the link to it, with `url` and the `env` that reaches it."""
-    scheme, port = server
-    name, direct = f"b{uuid.uuid4().hex}", f"http://127.0.0.1:{port}"
-    if scheme == "s3":
-        make = urllib.request.Request(f"{direct}/{name}", method="PUT")
-    else:
-        body, headers = json.dumps({"name": name}).encode(), {"Content-Type": "application/json"}
-        make = urllib.request.Request(f"{direct}/storage/v1/b?project=test", body, headers)
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(make, timeout=30).close()
-
-    with Link(port) as link:
-        threading.Thread(target=link.serve_forever, daemon=True).start()
-        endpoint = f"http://127.0.0.1:{link.server_address[1]}"
-        link.url = f"{scheme}://{name}/my run"
-        link.env = {
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_ENDPOINT_URL": endpoint,
-            "STORAGE_EMULATOR_HOST": endpoint,
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # it would ask Google about the bucket
-            "NO_PROXY": "127.0.0.1",
-            "FSSPEC_CONFIG_DIR": Path.cwd(),
-        }
+    with stores.new_bucket(*server) as link:
+        link.env["FSSPEC_CONFIG_DIR"] = Path.cwd()
         # The clients' own retries are off, so that it is tpuloop's that are tested.
         options = {"token": "anon", "project": "test"}
         s3 = {"config_kwargs": {"retries": {"max_attempts": 0}}}
         Path("fsspec.json").write_text(json.dumps({"gs": options, "gcs": options, "s3": s3}))
         Path("impatient.py").write_text(
             "import gcsfs.retry, s3fs\n"
+            "from tpuloop.checkpoint import parts, progress\n"
+            "parts.SLICE_BYTES = 2**17\n"
+            "progress.FIRST_LINE_S = 1\n"
             "from test_damage import WithTokenizer\n"
             "s3fs.S3FileSystem.retries = 1\n"
             "gcsfs.retry.is_retriable = lambda _: False\n"
         )
         job(engine="impatient.WithTokenizer", run_dir=link.url, checkpoint__every_steps=3)
         yield link
-        link.shutdown()
 
 
 def train(bucket, *overrides, fault="none"):
@@ -183,7 +133,7 @@ def test_a_later_launch_takes_over_and_the_earlier_one_commits_nothing_more(buck
 
 def test_a_large_file_goes_up_and_comes_back_in_pieces(bucket):
     def round_trip():
-        data = bytes(range(256)) * (33 * 2**12)  # 33 MiB, and 32 are moved at a time
+        data = bytes(range(256)) * (65 * 2**12)  # 65 MiB, which is too much for one request
         storage = open_storage(url)
         storage.write("big", [data[:100], memoryview(data)[100:]])
         return storage.read("big", len(data)) == data
@@ -197,3 +147,173 @@ def test_a_missing_extra_names_its_install_command(scheme, package):
     script = f"import sys; sys.modules['{package}'] = None; import tpuloop.__main__"
     result = python("-c", script, "inspect", f"{scheme}://bucket/run")
     assert result.code == 2 and f"pip install {package}" in result.err
+
+
+LARGE = "model.width=30000", "train.steps=3", "data.eval=null"  # 3.6 MB, in about 30 parts
+
+
+def files_of(bucket, folder):
+    url = bucket.url
+    return isolated(lambda: open_storage(url).list(f"checkpoints/{folder}"), env=bucket.env)
+
+
+def assert_like_a_large_run_on_a_disk(bucket):
+    fit("run_dir=straight", *LARGE)
+    assert_same(contents(bucket)[0], tpuloop.load("straight"))
+
+
+def test_an_outage_among_the_parts_is_waited_out(bucket):
+    bucket.cut_at = b"rank-00000-00020"
+    child = train(bucket, *LARGE)
+    child.wait_for(lambda: "Trying again" in child.text("err"))
+    bucket.down = False
+    assert child.wait().ok().err.count("Trying again") < 8
+    assert len(files_of(bucket, "step-00000003-0001")) > 25
+    assert_like_a_large_run_on_a_disk(bucket)
+
+
+@ONLY_S3
+def test_at_least_8_transfers_are_in_flight_and_no_more_than_16(bucket):
+    def count():
+        import impatient  # noqa: F401
+        import s3fs
+
+        now, most, call = {}, {}, s3fs.S3FileSystem._call_s3
+
+        async def counted(client, method, *arguments, **keywords):
+            now[method] = now.get(method, 0) + 1
+            most[method] = max(most.get(method, 0), now[method])
+            await asyncio.sleep(0.2 * ("safetensors" in keywords.get("Key", "")))
+            try:
+                return await call(client, method, *arguments, **keywords)
+            finally:
+                now[method] -= 1
+
+        s3fs.S3FileSystem._call_s3 = counted
+        for _ in range(2):
+            tpuloop.Engine("job.yaml", *LARGE).fit()
+        return most
+
+    most = isolated(lambda: sys.path.insert(0, ".") or count(), env=bucket.env)
+    assert 8 <= most["put_object"] <= 16 and 8 <= most["get_object"] <= 16
+
+
+@ONLY_S3
+def test_a_slow_upload_that_moves_is_no_stall_and_a_late_outage_in_it_is_retried(bucket):
+    bucket.rate, bucket.cut_at = 300_000, b"manifest.json"
+    one_part = "from tpuloop.checkpoint import parts\nparts.SLICE_BYTES = 2**30\n"
+    Path("impatient.py").write_text(Path("impatient.py").read_text() + one_part)
+    child = train(bucket, *LARGE, "model.width=15000", "parallel.timeout_s=3")
+    child.wait_for(lambda: "Trying again" in child.text("err"))
+    bucket.down = False
+    assert re.search(r"Saving step 3: .* of 1.80MB", child.wait().ok().out)
+
+
+@ONLY_S3
+def test_an_upload_that_has_stopped_is_a_stall(bucket):
+    bucket.cut_at, bucket.hangs = b"rank-00000-00020", True
+    result = train(bucket, *LARGE, "parallel.timeout_s=2").wait()
+    assert result.code == 1 and "waiting for a checkpoint to be written" in result.err
+
+
+@ONLY_S3
+@pytest.mark.parametrize("shard", [False, True])
+def test_ranks_share_the_writing(bucket, shard):
+    settings = *LARGE, "model.dropout=0", f"parallel.shard={shard}"
+    on_ranks(2, "train", "job.yaml", *settings, env=bucket.env).ok()
+    sizes = files_of(bucket, "step-00000003-0001")
+    shares = [sum(v for k, v in sizes.items() if k.startswith(f"rank-0000{n}")) for n in (0, 1)]
+    assert 0.6 < shares[0] / shares[1] < 1.6 and sum(shares) < 3.7e6
+    on_ranks(2, "train", "job.yaml", *settings, "run_dir=disk").ok()
+    assert_same(contents(bucket)[0], tpuloop.load("disk"))
+
+
+@ONLY_S3
+def test_after_any_operation_on_a_bucket_the_next_launch_finds_a_whole_checkpoint(bucket, capsys):
+    """Each operation is repeated in a folder, which is then copied as a kill would leave it."""
+    changes = {"checkpoint": {"every_steps": 1, "keep_last": 1}, "train__steps": 2}
+    url = bucket.url
+
+    def mirrored():
+        from tpuloop.checkpoint import history, parts
+        from tpuloop.checkpoint.bucket import Bucket
+
+        parts.SLICE_BYTES, history.SEGMENT_BYTES = 200, 1
+        mirror, lock, numbers = open_storage("mirror"), threading.Lock(), itertools.count()
+
+        def around(name, call):
+            def wrapped(storage, *arguments):
+                call(storage, *arguments)
+                with lock:
+                    getattr(mirror, name)(*arguments)
+                    shutil.copytree("mirror", f"instants/{next(numbers):03}")
+
+            setattr(Bucket, name, wrapped)
+
+        for name in ("replace", "create", "remove"):
+            around(name, getattr(Bucket, name))
+        fit(run_dir=url, **changes)
+
+    isolated(mirrored, env=bucket.env)
+    fit("run_dir=straight", **changes)
+    committed = []
+    for instant in sorted(Path("instants").iterdir()):
+        committed.append(max(saved_steps(instant), default=0))
+        fit(f"run_dir={instant}", **changes)
+        out, err = capsys.readouterr()
+        assert "warning" not in err and (f"Resumed at step {committed[-1]} " in out) == any(
+            committed
+        )
+        assert_same(tpuloop.load(instant), tpuloop.load("straight"))
+        assert losses(instant) == losses("straight")
+    assert committed == sorted(committed) and committed.count(1) > 8 and committed.count(2) > 8
+
+
+@ONLY_S3
+def test_uploads_that_a_kill_has_left_are_aborted(bucket):
+    name = bucket.url.split("/")[2]
+
+    def uploads(*keys):
+        import s3fs
+
+        client = s3fs.S3FileSystem()
+        for key in keys:
+            client.call_s3("create_multipart_upload", Bucket=name, Key=key)
+        return [each["Key"] for each in client.list_multipart_uploads(name)]
+
+    isolated(
+        uploads,
+        "my run/checkpoints/step-00000001-0001/rank-00000.safetensors",
+        "my runs/x",
+        env=bucket.env,
+    )
+    train(bucket).wait().ok()
+    assert isolated(uploads, env=bucket.env) == ["my runs/x"]
+
+
+class Remote(jobs.Points):
+    """Its noise is in the bucket. It keeps its client, or else makes one wherever it is read."""
+
+    def __init__(self, url, keeps):
+        import fsspec
+
+        super().__init__()
+        self.url, client = f"{url}/noise", fsspec.url_to_fs(url)[0]
+        client.pipe_file(self.url, b"0.1")
+        self.client, self.lock = (client, None) if keeps else (None, threading.Lock())
+
+    def __getitem__(self, index):
+        import fsspec
+
+        assert torch.utils.data.get_worker_info() is not None
+        self.noise = float((self.client or fsspec.url_to_fs(self.url)[0]).cat_file(self.url))
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("keeps", [True, False], ids=["a kept client", "no pickle"])
+def test_workers_read_the_bucket_that_the_run_is_in(bucket, keeps):
+    data = {"_target_": "test_buckets.Remote", "url": bucket.url, "keeps": keeps}
+    job(run_dir=bucket.url, data__train=data, data__workers=2, data__eval=None, train__steps=3)
+    assert "warning" not in train(bucket).wait().ok().err
+    fit("run_dir=straight", "train.steps=3")
+    assert_same(contents(bucket)[0]["model"], tpuloop.load("straight")["model"])

@@ -127,9 +127,9 @@ def rewrite(path, change):
 
 def test_a_newer_format_is_refused_by_name_and_not_skipped():
     fit(checkpoint__every_steps=4)
-    rewrite(checkpoints()[-1] / "manifest.json", lambda body: body.update(format=2))
+    rewrite(checkpoints()[-1] / "manifest.json", lambda body: body.update(format=3))
     for attempt in (fit, lambda: tpuloop.load("run")):
-        with pytest.raises(tpuloop.CheckpointError, match=r"has checkpoint format 2.*Upgrade"):
+        with pytest.raises(tpuloop.CheckpointError, match=r"has checkpoint format 3.*Upgrade"):
             attempt()
     assert saved_steps() == [4, 8, 12]
 

@@ -205,7 +205,7 @@ def test_a_random_collate_in_an_eval_is_named_once_with_the_way_out(workers, kin
     ],
 )
 def test_what_is_not_a_dataset_is_refused(data, said):
-    for split in ("train", "eval"):
+    for split in ["train"] if isinstance(data, dict) else ["train", "eval"]:  # eval sets have names
         with pytest.raises(tpuloop.ConfigError, match=f"data.{split} is .*{said}"):
             fit(**{f"data__{split}": {"_target_": lambda: data}})
     engine = tpuloop.Engine(config(train__steps=1))

@@ -139,6 +139,8 @@ class Engine:
         self.__read_step()  # refuses any step so far whose loss was not finite, logged or not
         self.__runner.confirm()
         self.__reporter.count_compiles("training")
+        if self.__control.signal:
+            self.__checkpointer.say_how_long(self.state)
         # Every rank joins, and the files are written in the background.
         self.__checkpointer.save(self.state, self.__edits, self.__reporter.flush)
         self.__control.restart_save_timer()

@@ -96,6 +96,7 @@ class State:
         self.first_values: dict[str, dict[str, str]] = {}  # checksums of buffers and the like
         self.checksums: dict[str, str] = {}  # of the model's weights, if some may be left out
         self.awaits_weights = False  # built on meta, so a restore has nothing to spoil
+        self.weights_are_spoilt = False  # a restore has begun to write over them
         self._building = False
 
         # Kept at hand by `refresh`, since each step needs them:

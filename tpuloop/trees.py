@@ -45,6 +45,7 @@ class Packed(NamedTuple):
     outline: Outline
     position: Any = None  # for a stream's batch: the stream's position after it
     notes: tuple[Any, ...] = ()  # what was noticed while the batch was made
+    making_s: float = 0.0
 
     def unpack(self) -> Any:
         return self.outline.fill(self.tensors)

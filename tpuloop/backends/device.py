@@ -43,7 +43,7 @@ class Device:
         self.torch_device, self.name = torch_device, name
         self.type, self.chip = torch_device.type, name
         self.traits = TRAITS[self.type]
-        self._copier = HostCopier()
+        self.copier = HostCopier()
 
     def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         for tensors in batches:
@@ -76,7 +76,7 @@ class Device:
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous host copies, which are good until the next snapshot."""
-        return self._copier.copy(tensors)
+        return self.copier.copy(tensors)
 
     # Compiling and watching
 

@@ -1,31 +1,48 @@
-"""Storage in a bucket, through fsspec, with retries."""
+"""Storage in a bucket, through fsspec: many transfers at once, each retried by itself."""
 
 import contextlib
+import functools
 import itertools
+import math
+import os
+import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import fsspec
+import fsspec.asyn
+import fsspec.config
 
 from tpuloop.checkpoint.storage import Bytes, Storage, StorageError
 from tpuloop.errors import ConfigError
 from tpuloop.process import warn
 
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
-_PIECE = 32 * 2**20  # moved at a time, so that a tensor is never held twice
+_STREAMS = 16
+_RANGE = 8 * 2**20  # read by one request
+_LARGEST_PUT = 64 * 2**20
+_MOST_PARTS = 9000  # S3 takes 10,000
+_TCP_BYTES = slice(120, 136)  # those acknowledged and received, in Linux's tcp_info
+
+if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiting on a dead thread
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 class Bucket(Storage):
+    streams = _STREAMS
+
     def __init__(self, url: str, patience_s: float) -> None:
         scheme, _, rest = url.partition("://")
         if scheme not in _EXTRAS or not rest.strip("/"):
             raise ConfigError(f"{url} should be a local path, gs://bucket/... or s3://bucket/...")
-        self.root = url.rstrip("/")
+        self.root, self._is_s3 = url.rstrip("/"), scheme == "s3"
         self._patience_s = patience_s
+        self._slots = threading.Semaphore(_STREAMS)
+        self._answered = self._warned = -math.inf  # when each last happened
         try:
-            # A cached listing would hide what other hosts write.
-            self._fs = fsspec.filesystem(scheme, use_listings_cache=False)
+            self._fs = _client(scheme, os.getpid())
         except ImportError:
             extra, package = _EXTRAS[scheme]
             raise ConfigError(
@@ -47,25 +64,26 @@ class Bucket(Storage):
         return found
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
-        done = 0
-        while done < len(buffer):
-            end = offset + min(done + _PIECE, len(buffer))
-            data = self._retry("read", path, self._fs.cat_file, start=offset + done, end=end)
-            if not data:
-                break
-            data = data[: len(buffer) - done]
-            buffer[done : done + len(data)] = data
-            done += len(data)
-        return done
+        def read_range(start: int) -> int:
+            window = buffer[start : start + _RANGE]
+            span = {"start": offset + start, "end": offset + start + len(window)}
+            data = self._retry("read", path, self._fs.cat_file, **span)[: len(window)]
+            window[: len(data)] = data
+            self.moved += len(data)
+            return len(data)
+
+        return sum(self.map(read_range, range(0, len(buffer), _RANGE)))
 
     def write(self, path: str, chunks: Sequence[Bytes]) -> None:
-        if all(size <= _PIECE for size in itertools.accumulate(map(len, chunks))):
+        if all(size <= _LARGEST_PUT for size in itertools.accumulate(map(len, chunks))):
             self.replace(path, b"".join(chunks))
-        else:
+        else:  # only an export is so large: a checkpoint comes in parts
+            self.abort_uploads(path)
             self._retry("upload", path, self._stream, chunks)
 
     def replace(self, path: str, data: bytes) -> None:
         self._retry("upload", path, self._fs.pipe_file, data)
+        self.moved += len(data)
 
     def create(self, path: str, data: bytes) -> None:
         self._retry("create", path, self._fs.pipe_file, data, mode="create")
@@ -74,12 +92,43 @@ class Bucket(Storage):
         with contextlib.suppress(FileNotFoundError):
             self._retry("delete", path, self._fs.rm_file)  # not `rm`, which expands wildcards
 
+    def remove_bare_folder(self, folder: str) -> None:
+        inside = self.list(folder)
+        if not self._is_s3 and all(size is None for size in inside.values()):
+            for name in inside:
+                self.remove_bare_folder(f"{folder}/{name}")
+            bucket, key, *_ = self._fs.split_path(self.url(folder))
+            with contextlib.suppress(Exception):  # one that stays costs only a listing
+                self._fs.call("DELETE", "b/{}/folders/{}", bucket, f"{key}/")
+
+    def abort_uploads(self, prefix: str) -> None:
+        if not self._is_s3:  # GCS bills nothing for an upload that was never finished
+            return
+        bucket, key, *_ = self._fs.split_path(self.url(prefix))
+        with contextlib.suppress(Exception):  # it takes rights that a run does not need
+            found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+            for upload in found.get("Uploads", []):
+                which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
+                self._fs.call_s3("abort_multipart_upload", Bucket=bucket, **which)
+
+    def pulse(self) -> object:
+        """The kernel's count for each connection, since neither client reports inside a request."""
+        counts = []
+        with contextlib.suppress(AttributeError, RuntimeError):  # not Linux, or one has just closed
+            for transport in tuple(self._fs.loop._transports.values()):
+                with contextlib.suppress(OSError):
+                    get = transport.get_extra_info("socket").getsockopt
+                    counts.append(get(socket.IPPROTO_TCP, socket.TCP_INFO, 256)[_TCP_BYTES])
+        return self.moved, counts
+
     def _stream(self, url: str, chunks: Sequence[Bytes]) -> None:
-        file = self._fs.open(url, "wb", block_size=_PIECE)
+        size = getattr(chunks, "nbytes", 0)
+        block = max(_LARGEST_PUT // 2, -(-size // _MOST_PARTS // 2**20) * 2**20)
+        file = self._fs.open(url, "wb", block_size=block)
         try:
             for chunk in chunks:
-                for start in range(0, len(chunk), _PIECE):
-                    file.write(chunk[start : start + _PIECE])
+                for start in range(0, len(chunk), block):
+                    file.write(chunk[start : start + block])
             file.close()
         except BaseException:
             with contextlib.suppress(Exception):
@@ -88,12 +137,14 @@ class Bucket(Storage):
             raise
 
     def _retry(self, action: str, path: str, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        """`fn(url, *args, **kw)`, again and again until the store answers or time is up."""
-        url = self.url(path)
-        deadline, pause = time.monotonic() + self._patience_s, 0.5
+        """`fn(url, *args, **kw)`, until it works, or the store has been down for `patience_s`."""
+        url, down_since, pause = self.url(path), None, 0.5
         while True:
             try:
-                return fn(url, *args, **kw)
+                with self._slots:
+                    result = fn(url, *args, **kw)
+                self._answered = time.monotonic()
+                return result
             except (FileNotFoundError, FileExistsError) as error:
                 if isinstance(error, FileExistsError) or action not in ("upload", "create"):
                     raise
@@ -101,11 +152,33 @@ class Bucket(Storage):
                 raise StorageError(problem) from error
             except Exception as error:  # each store's client has errors of its own
                 problem = f"cannot {action} {url}: {type(error).__name__}: {error}"
-                if _is_refusal(error) or time.monotonic() + pause > deadline:
+                now = time.monotonic()
+                if "appendable" in str(error):
+                    raise StorageError(f"{problem}. Use a bucket that is not zonal.") from error
+                if down_since is None or self._answered > down_since:
+                    down_since = now
+                if _is_refusal(error) or now + pause > down_since + self._patience_s:
                     raise StorageError(problem) from error
-                warn(f"{problem}. Trying again in {pause:g} s.")
+                if now > self._warned + pause / 2:  # one line for all the transfers in flight
+                    self._warned = now
+                    warn(f"{problem}. Trying again in {pause:g} s.")
                 time.sleep(pause)
-                pause = min(2 * pause, 30)
+                pause = min(2 * pause, 30, max(0.5, self._patience_s / 4))
+
+
+@functools.cache
+def _client(scheme: str, _pid: int) -> Any:
+    """Not one of fsspec's shared clients: those tell that the user's code has opened a bucket."""
+    kind = fsspec.get_filesystem_class(scheme)
+    # A cached listing would hide what other hosts write.
+    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+    if scheme == "s3":
+        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": _STREAMS, **own}
+        options["fixed_upload_size"] = True  # as R2 requires
+    elif kind.__module__.startswith("gcsfs."):  # its default opens gRPC, after which forks crash
+        from gcsfs.core import GCSFileSystem as kind  # type: ignore[no-redef]
+    return kind(**options)
 
 
 def _is_refusal(error: Exception) -> bool:

@@ -87,6 +87,7 @@ class _Chunks(Sequence[bytes | memoryview]):
 
     def __init__(self, head: bytes, tensors: list[Tensor]) -> None:
         self._items = [head, *tensors]
+        self.nbytes = len(head) + sum(tensor.nbytes for tensor in tensors)
 
     def __len__(self) -> int:
         return len(self._items)

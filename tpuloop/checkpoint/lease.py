@@ -15,7 +15,7 @@ from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, ConfigError
 from tpuloop.process import warn
 
-_OUR_FILES = re.compile(rf"rank-\d+\.safetensors|{METRICS}|{MANIFEST}({TEMPORARY})?")
+_OUR_FILES = re.compile(rf"rank-\d+(-\d+)?\.safetensors|{METRICS}|{MANIFEST}({TEMPORARY})?")
 
 
 class FolderGone(CheckpointError):
@@ -125,14 +125,18 @@ class Lease:
     def delete(self, name: Name, files: Iterable[str]) -> None:
         """Delete `files` and tpuloop's own. The manifest goes first, as it makes a checkpoint."""
         ours = [file for file in self._storage.list(name.folder) if _OUR_FILES.fullmatch(file)]
-        for file in dict.fromkeys([MANIFEST, *files, *ours]):
+
+        def remove(file: str) -> None:
             parts = file.split("/")
             folders = ("/".join([name.folder, *parts[:depth]]) for depth in range(len(parts)))
             if any(map(self._storage.is_link, folders)):
-                continue  # it is outside the run folder
+                return  # it is outside the run folder
             self._storage.remove(f"{name.folder}/{file}")
             if isinstance(self._storage, Disk):  # a bucket has no folders
                 self._storage.remove_empty_folders(f"{name.folder}/{file}", top=name.folder)
+
+        remove(MANIFEST)
+        self._storage.map(remove, dict.fromkeys([*files, *ours]))
 
 
 def check_is_ours(folder: RunFolder) -> None:

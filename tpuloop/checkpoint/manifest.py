@@ -1,4 +1,4 @@
-"""manifest.json, format 1. It is untrusted input, so all of it is checked before any is used."""
+"""manifest.json. It is untrusted input, so all of it is checked before any is used."""
 
 import collections
 import json
@@ -14,7 +14,7 @@ from tpuloop.checkpoint.encoding import DTYPES, decode
 from tpuloop.errors import CheckpointError
 from tpuloop.state import Progress
 
-FORMAT = 1
+FORMAT = 2  # a checkpoint with no `earlier_metrics` is written as format 1
 MANIFEST = "manifest.json"
 METRICS = "metrics.jsonl"
 SET_ASIDE = "SET_ASIDE"
@@ -101,6 +101,13 @@ class Entry(pydantic.BaseModel):
     about: Any = None  # a tree too: what the object was, for the checks on resume
 
 
+class Earlier(pydantic.BaseModel):
+    """The rows of metrics that come before those in the checkpoint's own folder."""
+
+    size: Size
+    checksum: str
+
+
 class Header(pydantic.BaseModel):
     """The part of a manifest that describes the run, and where it had got to."""
 
@@ -115,11 +122,13 @@ class Header(pydantic.BaseModel):
     config: dict[str, Any] = {}
     progress: Progress = Progress()
     inexact: list[str] = []  # what is known not to resume exactly
+    earlier_metrics: Earlier | None = None
 
 
 class Manifest(Header):
     time: str
     launch: str | None = None  # the token of the launch that wrote it
+    write_s: float | None = None  # how long its files took
     nan: dict[str, int] | None = None  # how many NaN each value holds, if it holds any
     entries: dict[str, Entry]
     tensors: dict[str, StoredTensor]
@@ -132,7 +141,7 @@ class Manifest(Header):
         return pieces
 
     def to_bytes(self) -> bytes:
-        body = {"format": FORMAT, **self.model_dump()}
+        body = {"format": FORMAT if self.earlier_metrics else 1, **self.model_dump()}
         body.update(config=jsonable(body["config"]), progress=jsonable(body["progress"]))
         data = _canonical({**body, "checksum": checksum(_canonical(body))}) + b"\n"
         if len(data) > MAX_BYTES:
@@ -152,7 +161,7 @@ def parse(data: bytes, where: str) -> Manifest:
                 f"{where} has checkpoint format {version}, and this tpuloop reads up to format "
                 f"{FORMAT}. Upgrade tpuloop."
             )
-        if version != FORMAT or body.pop("checksum") != checksum(_canonical(body)):
+        if version not in (1, FORMAT) or body.pop("checksum") != checksum(_canonical(body)):
             raise ValueError("it does not match its own checksum")
         manifest = Manifest.model_validate(body)
         check(manifest)

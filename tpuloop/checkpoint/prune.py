@@ -8,16 +8,20 @@ from tpuloop.checkpoint import retention
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import Damaged, Manifest
 from tpuloop.checkpoint.retention import Facts, Retention
-from tpuloop.checkpoint.run_folder import COMMITTED, KEPT, Name
+from tpuloop.checkpoint.run_folder import CHECKPOINTS, COMMITTED, KEPT, Name
 from tpuloop.checkpoint.storage import StorageError
 from tpuloop.errors import CheckpointError, some
 from tpuloop.process import warn
 
 History = dict[Name, Facts]  # oldest first
 
+_FEW = 32  # so many checkpoints are all looked at again after each save
+
 
 class Pruner:
-    """It remembers what it has read, so that a save does not open every manifest again."""
+    """A save's cost does not grow with the run: no manifest is opened twice, and where there are
+    many checkpoints, those that stay for good are settled, and not looked at again.
+    """
 
     def __init__(self, lease: Lease, policy: Retention) -> None:
         self._lease, self._policy = lease, policy
@@ -26,6 +30,9 @@ class Pruner:
         self._spared: set[Name] = set()  # not to be deleted in this launch
         self._nan_told: set[str] = set()
         self._has_failed = False
+        self._settled: list[str] = []
+        self._unsettled: set[Name] = set()
+        self._marks: set[str] | None = None
 
     def prune(self, name: Name, manifest: Manifest) -> None:
         """`name` has just been committed. Raises only if the launch has lost its lease."""
@@ -41,9 +48,13 @@ class Pruner:
             self._warn_once(error)
 
     def _prune(self, latest: Name, manifest: Manifest) -> None:
-        survey = self._folder.survey()
+        if len(self._facts) == 1:
+            self._storage.abort_uploads(f"{CHECKPOINTS}/")  # earlier releases made such uploads
+        self._unsettled.add(latest)
+        survey = self._folder.survey_of(self._unsettled) if self._settled else self._folder.survey()
         history = self._history(sorted({latest, *survey.committed}))
-        wanted = self._for_good(history) | self._before_nan(history) | {latest.step}
+        for_good, before_nan = self._for_good(history), self._before_nan(history)
+        wanted = for_good | before_nan | {latest.step}
         for name in history.keys() - self._kept(history, wanted):
             if self._is_source(name, manifest) or self._storage.is_link(name.folder):
                 self._spared.add(name)
@@ -52,12 +63,27 @@ class Pruner:
 
         # The record goes first: a checkpoint that is on it and has no manifest is damaged.
         kept = self._kept(history, wanted)
-        self._storage.replace(COMMITTED, json.dumps([str(name) for name in sorted(kept)]).encode())
+        self._storage.replace(
+            COMMITTED, json.dumps([*self._settled, *map(str, sorted(kept))]).encode()
+        )
+        self._settle({name: history[name] for name in sorted(kept)}, for_good, before_nan)
         for name in sorted(history.keys() - kept):
             self._delete(name)
         for name in survey.partial:  # what dead saves left behind
             if name.launch <= self._lease.number and name not in self._spared:
+                if not any(size is not None for size in self._storage.list(name.folder).values()):
+                    self._storage.remove_bare_folder(name.folder)
                 self._delete(name, manifest.files)
+
+    def _settle(self, kept: History, for_good: set[int], before_nan: set[int]) -> None:
+        self._unsettled = set(kept)
+        if len(kept) + len(self._settled) > _FEW:
+            steps = [name.step for name in kept]
+            lasting = for_good if self._policy.last else steps
+            settled = retention.with_their_bests(lasting, list(kept.values()))
+            settled -= {*before_nan, *sorted(set(steps))[-(self._policy.last or 1) :]}
+            self._settled += [str(name) for name in kept if name.step in settled]
+            self._unsettled = {name for name in kept if name.step not in settled}
 
     def _kept(self, history: History, wanted: Collection[int]) -> set[Name]:
         spared = self._spared & history.keys()
@@ -68,12 +94,15 @@ class Pruner:
 
     def _for_good(self, history: History) -> set[int]:
         """A promise is marked, since the manifests that show it may themselves be pruned."""
-        marks = self._storage.list(KEPT)
+        if self._marks is None or not self._settled:
+            self._marks = set(self._storage.list(KEPT))
+        marks = self._marks
         steps = {name.step for name in history if str(name) in marks}
         steps |= retention.promised(list(history.values()))
         for name in history:
             if name.step in steps and str(name) not in marks:
                 self._storage.write(f"{KEPT}/{name}", [])
+                marks.add(str(name))
         return steps
 
     def _before_nan(self, history: History) -> set[int]:
@@ -91,8 +120,9 @@ class Pruner:
     def _history(self, names: list[Name]) -> History:
         """Those that this run wrote. The others are never deleted, and count for nothing."""
         if unread := [name for name in names if name not in self._facts]:
-            recorded = self._folder.recorded() or []
-            self._facts.update({name: self._read(name, name in recorded) for name in unread})
+            recorded = set(self._folder.recorded() or [])
+            facts = self._storage.map(lambda name: self._read(name, name in recorded), unread)
+            self._facts.update(zip(unread, facts, strict=True))
         return {name: facts for name in names if (facts := self._facts[name])}
 
     def _read(self, name: Name, on_record: bool) -> Facts | None:

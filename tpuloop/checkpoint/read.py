@@ -2,9 +2,7 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from tpuloop.checkpoint.manifest import (
     File,
     Piece,
     Pruned,
+    Slice,
     parse,
 )
 from tpuloop.checkpoint.slices import Box, raw
@@ -43,7 +42,6 @@ class Checkpoint:
     def __init__(self, storage: Storage, folder: str) -> None:
         self.storage, self.folder, self.url = storage, folder, storage.url(folder)
         self.verified: set[Piece] = set()
-        self.on_progress: Callable[[], None] = lambda: None
         try:
             data = storage.read(self._path(MANIFEST), MAX_BYTES)
         except FileNotFoundError:
@@ -55,9 +53,15 @@ class Checkpoint:
 
     def read(self, wanted: Mapping[str, Sequence[Box]]) -> dict[str, list[Tensor]]:
         """These boxes of these tensors, from only the slices that overlap them."""
-        with ThreadPoolExecutor(_THREADS) as pool:
-            tensors = pool.map(self._read_boxes, wanted.keys(), wanted.values())
-            return dict(zip(wanted, tensors, strict=True))
+        stored = self.manifest.tensors
+        results = {key: [self._empty(key, box) for box in boxes] for key, boxes in wanted.items()}
+
+        def fill(job: tuple[str, Slice]) -> None:
+            key, part = job
+            self._read_slice(key, part, zip(results[key], wanted[key], strict=True))
+
+        self.storage.map(fill, [(key, p) for key in wanted for p in stored[key].slices], _THREADS)
+        return results
 
     def value(self, tree: Any, as_it_lay: bool = False) -> Any:
         """An entry's tree, with whole tensors on the CPU. They are contiguous, unless asked."""
@@ -104,37 +108,33 @@ class Checkpoint:
         return self.value(self.manifest.entries[name].about) or {}
 
     def metrics(self) -> bytes:
+        """The rows in its own folder. history.py has them all."""
         return self.file(METRICS) if METRICS in self.manifest.files else b""
 
     def verify(self, pieces: Iterable[Piece] | None = None) -> None:
         """Check these pieces, or all of them, skipping any that were read already."""
         pieces = self.manifest.pieces() if pieces is None else pieces
         unread = [piece for piece in pieces if piece not in self.verified]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(self._read_piece, unread))
+        self.storage.map(self._read_piece, unread, _THREADS)
 
-    def _read_boxes(self, key: str, boxes: Sequence[Box]) -> list[Tensor]:
-        stored = self.manifest.tensors[key]
-        empty = functools.partial(torch.empty, dtype=DTYPES[stored.dtype], device="cpu")
-        results = [empty(box.shape) for box in boxes]
-        for part in stored.slices:
-            held = Box(tuple(part.start), tuple(part.shape))
-            targets = [
-                (result[common.within(box)], common)
-                for result, box in zip(results, boxes, strict=True)
-                if (common := box.overlap(held))
-            ]
-            if not targets:
-                continue
-            target, common = targets[0]
-            if len(targets) == 1 and common == held and target.is_contiguous():
-                self._read_piece(stored.piece(part), raw(target))  # straight into place
-                continue
-            data = empty(held.shape)
-            self._read_piece(stored.piece(part), raw(data))
+    def _empty(self, key: str, box: Box) -> Tensor:
+        return torch.empty(box.shape, dtype=DTYPES[self.manifest.tensors[key].dtype], device="cpu")
+
+    def _read_slice(self, key: str, part: Slice, results: Iterable[tuple[Tensor, Box]]) -> None:
+        """Into each of the results that it overlaps."""
+        piece, held = (
+            self.manifest.tensors[key].piece(part),
+            Box(tuple(part.start), tuple(part.shape)),
+        )
+        overlaps = [(result, box, box.overlap(held)) for result, box in results]
+        targets = [(result[both.within(box)], both) for result, box, both in overlaps if both]
+        if len(targets) == 1 and targets[0][1] == held and targets[0][0].is_contiguous():
+            self._read_piece(piece, raw(targets[0][0]))  # straight into place
+        elif targets:
+            data = self._empty(key, held)
+            self._read_piece(piece, raw(data))
             for target, common in targets:
                 target.copy_(data[common.within(held)])
-        return results
 
     def _read_piece(self, piece: Piece, buffer: memoryview | None = None) -> None:
         """Verify a piece, reading it into `buffer` if there is one."""
@@ -157,7 +157,6 @@ class Checkpoint:
             end = piece.offset + piece.size
             raise Damaged(f"{piece.file} fails its checksum in bytes {piece.offset} to {end}")
         self.verified.add(piece)
-        self.on_progress()
 
     def _path(self, name: str) -> str:
         return f"{self.folder}/{name}".lstrip("/")

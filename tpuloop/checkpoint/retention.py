@@ -33,7 +33,9 @@ class Facts(NamedTuple):
     def of(cls, manifest: Manifest) -> "Facts":
         every_steps = manifest.config.get("checkpoint", {}).get("keep_every_steps")
         eval_data = manifest.config.get("data", {}).get("eval")
-        best, eval_set = manifest.progress.best, manifest.progress.eval_set
+        best, sets = manifest.progress.best, manifest.progress.eval_sets
+        watched = sets.get(best.metric.split("/")[1]) if best else None
+        eval_set = watched or manifest.progress.eval_set
         return cls(manifest.step, every_steps, best, eval_data, eval_set, manifest.nan)
 
 

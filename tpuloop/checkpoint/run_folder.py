@@ -5,7 +5,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeVar
 
 from tpuloop.checkpoint.manifest import MANIFEST, SET_ASIDE, Damaged, Pruned
@@ -22,6 +22,7 @@ SPEED = "speed.jsonl"
 PRIVATE = "_tpuloop"
 LAUNCHES = f"{PRIVATE}/launches"
 COMMITTED = f"{PRIVATE}/committed.json"
+HISTORY = f"{PRIVATE}/history"
 KEPT = f"{PRIVATE}/kept"
 RESTARTS = f"{PRIVATE}/restarts.json"
 ATTEMPTS = 3  # to read from a live run, which may prune faster than we read
@@ -98,16 +99,21 @@ class RunFolder:
         folders = [text for text, size in self.storage.list(CHECKPOINTS).items() if size is None]
         present = {name for text in folders if (name := Name.parse(text))}
         newest_record = set(sorted(recorded or [])[-1:])  # older ones may be deleted by hand
-        survey = Survey()
-        for name in sorted(present | newest_record, reverse=True):
-            files = self.storage.list(name.folder)
+        survey = self.survey_of(present | newest_record, set(recorded or []))
+        survey.has_saved |= recorded is not None
+        return survey
+
+    def survey_of(self, names: Collection[Name], recorded: Collection[Name] = ()) -> Survey:
+        survey, names = Survey(), sorted(names, reverse=True)
+        listings = self.storage.map(self.storage.list, [name.folder for name in names])
+        for name, files in zip(names, listings, strict=True):
             if SET_ASIDE in files:
                 survey.set_aside.append(name)
-            elif MANIFEST in files or name in (recorded or []):
+            elif MANIFEST in files or name in recorded:
                 survey.committed.append(name)
             else:
                 survey.partial.append(name)
-        survey.has_saved = recorded is not None or bool(survey.committed or survey.set_aside)
+        survey.has_saved = bool(survey.committed or survey.set_aside)
         return survey
 
     def recorded(self) -> list[Name] | None:

@@ -1,10 +1,12 @@
 """Boxes of tensors in host memory: what back ends and checkpoints hand each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+_FETCH_BYTES = 8 * 2**20
 
 
 class Box(NamedTuple):
@@ -54,9 +56,11 @@ class HostCopier:
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []
 
-    def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def copy(
+        self, tensors: Sequence[Tensor], fetch: Callable[[list[Tensor]], list[Tensor]] = list
+    ) -> list[Tensor]:
         del self._buffers[len(tensors) :]
-        for number, tensor in enumerate(tensors):
+        for number, tensor in enumerate(each for few in _groups(tensors) for each in fetch(few)):
             if number == len(self._buffers):
                 self._buffers.append(torch.empty(0))
             buffer = self._buffers[number]
@@ -64,6 +68,17 @@ class HostCopier:
                 self._buffers[number] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
             self._buffers[number].copy_(tensor.detach())
         return list(self._buffers)
+
+
+def _groups(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    few, size = list[Tensor](), 0
+    for tensor in tensors:
+        few.append(tensor)
+        size += tensor.numel() * tensor.element_size()
+        if size >= _FETCH_BYTES:
+            yield few
+            few, size = [], 0
+    yield few
 
 
 def raw(tensor: Tensor) -> memoryview:

@@ -16,7 +16,8 @@ from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.manifest import Entry, File, StoredTensor
 from tpuloop.checkpoint.slices import HostSlice
 
-_Live = dict[str, tuple[Tensor, bool]]  # each key's tensor, and whether it is per-rank state
+_Live = dict[str, tuple[Tensor, "Item"]]
+_WORTH_SHARING = 2**16  # bytes
 
 
 class Item(NamedTuple):
@@ -26,6 +27,7 @@ class Item(NamedTuple):
     on_host: Callable[[Tensor], bool]
     per_rank: bool = False
     about: Any = None
+    is_equal: Callable[[Tensor], bool] = lambda _: False  # whether all ranks have these values
 
 
 @dataclasses.dataclass
@@ -66,14 +68,21 @@ def arguments_of(obj: Any) -> Any:
     return copy.deepcopy(state_of(obj)) if isinstance(obj, LRScheduler) else None
 
 
-def take(items: Mapping[str, Item], layout: Layout, rank: int) -> Snapshot:
-    """Copy what this rank writes: its shards, its per-rank state, and on rank 0 all the rest."""
+def take(items: Mapping[str, Item], layout: Layout, rank: int, ranks: int = 1) -> Snapshot:
+    """Copy what this rank writes: its shards, its per-rank state, its share of what all `ranks`
+    have, and on rank 0 all the rest.
+    """
     snapshot, live = outline(items, rank)
-    written = {}
-    for key, (tensor, per_rank) in live.items():
+    written, loads = {}, [0] * ranks
+    for key, (tensor, item) in live.items():
         snapshot.tensors[key].sharded = layout.is_sharded(tensor)
         snapshot.tensors[key].sharding = layout.sharding_of(tensor)
-        if rank == 0 or per_rank or snapshot.tensors[key].sharded:
+        is_whole = not (item.per_rank or snapshot.tensors[key].sharded)
+        writer = 0 if is_whole else rank
+        if ranks > 1 and is_whole and item.is_equal(tensor) and tensor.nbytes >= _WORTH_SHARING:
+            writer = loads.index(min(loads))
+            loads[writer] += tensor.nbytes
+        if writer == rank:
             written[key] = tensor
     snapshot.slices = dict(zip(written, layout.snapshot(list(written.values())), strict=True))
     return snapshot
@@ -92,7 +101,7 @@ def outline(items: Mapping[str, Item], rank: int) -> tuple[Snapshot, _Live]:
             while key in live:
                 key += "'"
             keys[identity] = key
-            live[key] = tensor, item.per_rank
+            live[key] = tensor, item
             dtype = str(tensor.dtype).removeprefix("torch.")
             snapshot.tensors[key] = StoredTensor(
                 dtype=dtype, shape=list(tensor.shape), host=item.on_host(tensor), slices=[]

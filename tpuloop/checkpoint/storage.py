@@ -8,13 +8,15 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, TypeVar
 
 from tpuloop.errors import CheckpointError
 
+T = TypeVar("T")
+R = TypeVar("R")
 Bytes = bytes | memoryview
 TEMPORARY = ".tmp"
 _LARGE = 16 * 2**20
@@ -29,6 +31,25 @@ class Storage(Protocol):
 
     root: str
     local: bool = False
+    streams: int = 1  # how many operations are worth running at once
+    moved: int = 0  # about how many bytes have been read and written
+
+    def map(self, work: Callable[[T], R], items: Iterable[T], threads: int = 0) -> Sequence[R]:
+        """`work` for each item, `streams` at a time. After an error, no more are begun."""
+        items = tuple(items)
+        if (threads := min(max(threads, self.streams), len(items))) <= 1:
+            return [work(item) for item in items]
+        with ThreadPoolExecutor(threads) as pool:
+            futures = [pool.submit(work, item) for item in items]
+            try:
+                wait(futures, return_when=FIRST_EXCEPTION)
+            finally:
+                pool.shutdown(cancel_futures=True)
+        return [future.result() for future in futures]
+
+    def pulse(self) -> object:
+        """Changes whenever bytes move."""
+        return self.moved
 
     def url(self, path: str = "") -> str:
         return f"{self.root}/{path}".rstrip("/")
@@ -55,6 +76,12 @@ class Storage(Protocol):
         """Write files, in order. None is ever seen in part under its own name."""
         for path, chunks in files.items():
             self.write(path, chunks)  # an object appears only once its upload is complete
+
+    def remove_bare_folder(self, folder: str) -> None:
+        """A hierarchical bucket keeps a folder when its last file has gone."""
+
+    def abort_uploads(self, prefix: str) -> None:
+        """Those that a kill has left unfinished, which S3 would bill for ever."""
 
     def is_link(self, path: str) -> bool:
         return False
@@ -94,7 +121,9 @@ class Disk(Storage):
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         with self._failing("read", path, errno.ENOENT), open(self.path / path, "rb") as file:
             file.seek(offset)
-            return file.readinto(buffer)
+            count = file.readinto(buffer)
+        self.moved += count
+        return count
 
     def write(self, path: str, chunks: Sequence[Bytes]) -> None:
         with self._failing("write", path):
@@ -158,10 +187,14 @@ class Disk(Storage):
         target = self.path / path
         _make_folder(target.parent)
         with open(target, mode) as file:
-            _write_behind(file, chunks)
+            _write_behind(file, map(self._counted, chunks))
             file.flush()
             os.fsync(file.fileno())
         return target
+
+    def _counted(self, chunk: Bytes) -> Bytes:
+        self.moved += len(chunk)
+        return chunk
 
     @contextlib.contextmanager
     def _failing(self, action: str, path: str, *expected: int) -> Iterator[None]:
@@ -181,7 +214,7 @@ def _existing(path: str, flags: int) -> int:
     return os.open(path, flags & ~os.O_CREAT)
 
 
-def _write_behind(file: IO[bytes], chunks: Sequence[Bytes]) -> None:
+def _write_behind(file: IO[bytes], chunks: Iterable[Bytes]) -> None:
     """Keep the disk busy with the start of a large file while its end is still being copied."""
     with ThreadPoolExecutor(1) as pool:
         syncs: list[Future[None]] = []

@@ -4,7 +4,8 @@ import collections
 import contextlib
 import datetime
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -12,12 +13,14 @@ from tpuloop.checkpoint import finite
 from tpuloop.checkpoint.container import Container
 from tpuloop.checkpoint.lease import FolderGone, Lease
 from tpuloop.checkpoint.manifest import MANIFEST, File, Header, Manifest, check, checksum
+from tpuloop.checkpoint.parts import in_parts
+from tpuloop.checkpoint.progress import Watcher
 from tpuloop.checkpoint.prune import Pruner
 from tpuloop.checkpoint.read import check_sizes
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import Name
 from tpuloop.checkpoint.snapshot import Snapshot
-from tpuloop.checkpoint.storage import StorageError
+from tpuloop.checkpoint.storage import Bytes, StorageError
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, Error
 
@@ -29,24 +32,31 @@ class Save(NamedTuple):
     snapshot: Snapshot  # this rank's part
     files: Mapping[str, bytes]  # those that hold no tensors; rank 0's are written
     on_commit: Callable[[], None] = lambda: None
+    shared: Mapping[str, bytes] = {}  # files of the run that it needs, by their whole paths
 
 
 class Writer:
     """Keeps one save in flight. It needs a `group` of its own, as it talks while training does."""
 
-    def __init__(self, lease: Lease, group: Group, retention: Retention) -> None:
+    def __init__(
+        self, lease: Lease, group: Group, retention: Retention, watcher: Watcher | None = None
+    ) -> None:
+        self._watcher = watcher or Watcher()
         self._lease, self._group, self._pruner = lease, group, Pruner(lease, retention)
         self._storage = lease.folder.storage
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
         self._saves = collections.Counter[int]()  # by step, so that no name is used twice
         self.last: Name | None = None
+        self.write_s: float | None = None  # how long the latest save's files took
+        self._began: float | None = None  # while one is in flight
 
     def start(self, save: Save) -> None:
         """Begin a save. `wait` before taking the snapshot, which reuses the last one's memory."""
         step = save.header.step
         self.last = Name(step, self._lease.number, self._saves[step])
         self._saves[step] += 1
+        self._began = time.monotonic()
         # A daemon, so that a second Ctrl-C does not wait for it.
         self._thread = threading.Thread(
             target=self._run, args=(self.last, save), name="tpuloop-writer", daemon=True
@@ -59,17 +69,24 @@ class Writer:
             error, self._error = self._error, None
             raise error
 
+    def in_flight_s(self) -> float | None:
+        began = self._began
+        return None if began is None else time.monotonic() - began
+
     def wait(self) -> None:
         if self._thread is not None:
             self._thread.join()
         self.check()
 
     def _run(self, name: Name, save: Save) -> None:
+        size = sum(part.data.nbytes for held in save.snapshot.slices.values() for part in held)
         try:
-            manifest = self._write(name, save)
-            self._group.all_or_none(lambda: self._after_commit(name, manifest, save))
+            with self._watcher.watching(self._storage, f"Saving step {name.step}", size):
+                manifest = self._write(name, save)
+                self._group.all_or_none(lambda: self._after_commit(name, manifest, save))
         except BaseException as error:
             self._error = error
+        self._began = None
 
     def _write(self, name: Name, save: Save) -> Manifest | None:
         """Returns the manifest, on rank 0."""
@@ -78,6 +95,7 @@ class Writer:
             self._group.all_or_none(self._check_folder)
             self._group.all_or_none(lambda: self._write_files(name, save))
             snapshots = self._group.all_gather(save.snapshot)
+            self.write_s = self.in_flight_s()
             return self._group.all_or_none(lambda: self._commit(name, snapshots, save.header))
         except FolderGone:
             raise
@@ -99,27 +117,34 @@ class Writer:
     def _write_files(self, name: Name, save: Save) -> None:
         """Write this rank's files. Its snapshot then holds their records in place of the data."""
         snapshot = save.snapshot
-        container = Container(f"rank-{self._group.rank:05}.safetensors", snapshot.slices)
-        if any(snapshot.slices.values()):
-            with ThreadPoolExecutor(1) as pool:  # checks use the CPU while the disk is busy
-                nan = pool.submit(finite.examine, snapshot, self._group.rank)
-                record = pool.submit(container.index, snapshot.tensors)
-                self._storage.write(f"{name.folder}/{container.name}", container.chunks())
-            snapshot.nan = nan.result()
-            snapshot.files[container.name] = record.result()
-        else:
-            snapshot.nan = finite.examine(snapshot, self._group.rank)
-        snapshot.slices = {}
+        containers, rank = self._containers(snapshot), self._group.rank
+        files: dict[str, Sequence[Bytes]] = {each.name: each.chunks() for each in containers}
+        plain = save.files if rank == 0 else {}
+        files |= {file: [data] for file, data in plain.items()}
+        with ThreadPoolExecutor(1) as pool:  # checks use the CPU while the disk is busy
+            nan = pool.submit(finite.examine, snapshot, rank)
+            records = {each.name: pool.submit(each.index, snapshot.tensors) for each in containers}
+            self._storage.map(lambda f: self._storage.write(f"{name.folder}/{f}", files[f]), files)
+        snapshot.nan, snapshot.slices = nan.result(), {}
+        snapshot.files |= {file: record.result() for file, record in records.items()}
+        for file, data in plain.items():
+            snapshot.files[file] = File(size=len(data), head=len(data), checksum=checksum(data))
+        for path, data in save.shared.items():
+            self._storage.replace(path, data)
 
-        if self._group.rank == 0:
-            for file, data in save.files.items():
-                self._storage.write(f"{name.folder}/{file}", [data])
-                snapshot.files[file] = File(size=len(data), head=len(data), checksum=checksum(data))
+    def _containers(self, snapshot: Snapshot) -> list[Container]:
+        if not any(snapshot.slices.values()):
+            return []
+        slices, stem = snapshot.slices, f"rank-{self._group.rank:05}"
+        parts = [slices] if self._storage.streams == 1 else in_parts(slices, snapshot.tensors)
+        stems = [f"{stem}-{n:05}" for n in range(len(parts))] if len(parts) > 1 else [stem]
+        return [Container(f"{k}.safetensors", v) for k, v in zip(stems, parts, strict=True)]
 
     def _commit(self, name: Name, snapshots: list[Snapshot], header: Header) -> Manifest | None:
         if self._group.rank != 0:
             return None
         manifest = _merge(snapshots, header, self._lease.token)
+        manifest.write_s = self.write_s
         check_sizes(self._storage, name.folder, manifest.files)
         self._lease.check_is_latest()
         self._storage.replace(f"{name.folder}/{MANIFEST}", manifest.to_bytes())

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from tpuloop.checkpoint.history import rows_of
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS, Damaged
 from tpuloop.checkpoint.run_folder import RunFolder
@@ -33,7 +34,7 @@ def run(location: str, step: int) -> int:
         lease.acquire()  # this also stops a live writer in a bucket
         later = [name for name in folder.survey().committed if name > target]
         lease.set_aside(dict.fromkeys(later, f"rewound to step {target.step}"))
-        folder.storage.replace(METRICS, checkpoint.metrics())
+        folder.storage.replace(METRICS, rows_of(checkpoint))
     best = checkpoint.manifest.progress.best
     if best and all(name.step != best.step for name in names):
         warn(f"the best step up to there was {best.step}, but that checkpoint is no longer there")

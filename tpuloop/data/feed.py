@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import functools
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
 from tpuloop.config.schema import Config
+from tpuloop.data import forking
 from tpuloop.data.audit import HookAudit, Note, Scope
 from tpuloop.data.handover import CannotHandOver
 from tpuloop.data.source import RANDOM_EVAL, Collate, Source, failure
+from tpuloop.data.worker_count import WorkerCount
 from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
@@ -20,6 +24,7 @@ from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed
 
 _FEWEST_STEPS = 4  # workers that last for fewer, twice in a row, cost more than they save
+_NEW_COUNT = Note("warning", "the number of workers has changed")
 
 
 class Step(NamedTuple):
@@ -40,7 +45,7 @@ class FeedOptions(NamedTuple):
     config: Config
     collate: Collate | None
     eval_collate: Collate | None
-    workers: int
+    workers: WorkerCount
     pin_memory: bool
     may_fork: bool
     eval_batch_size: int
@@ -71,12 +76,15 @@ class Feed(abc.ABC):
         Workers hold copies of the data. Once those differ from the training process's, their
         batches are dropped and made again, so that workers never change a result.
         """
-        workers, was_brief = self.options.workers, False
+        workers, was_brief = self.options.workers.count, False
         while True:
             first = state.step
             why = yield from self._steps_while_fresh(state, to_device, workers)
             if why is None:
                 return
+            if why is _NEW_COUNT:
+                workers = self.options.workers.count
+                continue
             is_brief = state.step - first < _FEWEST_STEPS
             if why.kind == "needs no workers" or (is_brief and was_brief) or not self.can_seek():
                 workers = 0
@@ -99,10 +107,15 @@ class Feed(abc.ABC):
         source.scope, source.in_worker = self.scope().within(state), workers > 0
         hooks = self._hooks = HookAudit(source.scope, state, state.dataset_length is None)
 
+        counter = self.options.workers
+        counter.start(source.most_workers, can_restart=workers > 0 and self.can_seek())
+
         watchdog.phase(Phase.DATA)
         with contextlib.closing(self.fetch(source, starts, to_device, workers)) as batches:
             for _ in range(steps_left):
+                began = time.perf_counter()
                 micro_batches = [next(batches) for _ in range(accumulate)]
+                recount = counter.observe(micro_batches, time.perf_counter() - began)
                 notes = [note for batch in micro_batches for note in batch.notes]
                 if stale := next((n for n in notes if n.kind == "needs no workers"), None):
                     return stale
@@ -119,6 +132,8 @@ class Feed(abc.ABC):
                 self.audit(state)
                 if source.in_worker and hooks.changed:
                     return Note("warning", f"{hooks.changed} changes between steps")
+                if recount:
+                    return _NEW_COUNT
         return None
 
     def audit(self, state: State) -> None:
@@ -191,19 +206,28 @@ class Feed(abc.ABC):
         self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
     ) -> Generator[Packed]:
         options = self.options
-        workers = min(options.workers if workers is None else workers, source.most_workers)
-        how = options.pin_memory, options.may_fork, to_device
+        workers = min(options.workers.count if workers is None else workers, source.most_workers)
+        run = functools.partial(fetch, source, starts, pin=options.pin_memory, to_device=to_device)
         if workers and self._suits_workers:
             try:
-                return (yield from fetch(source, starts, workers, *how))
-            except CannotHandOver as why:
-                self._suits_workers = False
-                options.warn(
-                    f"TorchTPU's workers cannot get a copy of {self.name}: {why}. So the training "
-                    "process makes its batches. Set data.workers: 0 to do so from the start."
-                )
+                forks = options.may_fork and not forking.has_bucket_client()
+                return (yield from run(workers, may_fork=forks))
+            except CannotHandOver as error:
+                why = str(error)
+            if options.may_fork and not forking.has_grpc():
+                return (yield from run(workers, may_fork=True))
+            self._suits_workers = False
+            whose = (
+                "workers cannot be forked once gcsfs uses gRPC, and"
+                if options.may_fork
+                else "TorchTPU's workers"
+            )
+            options.warn(
+                f"{whose} cannot get a copy of {self.name}: {why}. So the training "
+                "process makes its batches. Set data.workers: 0 to do so from the start."
+            )
         source.in_worker = False
-        return (yield from fetch(source, starts, 0, *how))
+        return (yield from run(0, may_fork=options.may_fork))
 
     def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
         options, group = self.options, self.options.group

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -58,9 +59,10 @@ class Source:
 
     def audited(self, make: Callable[[], Packed]) -> Packed:
         self._audit = self._audit or self.new_audit()
+        began = time.perf_counter()
         packed = make()
         notes, self.notes = (*self.notes, *self._audit.after_batch()), []
-        return packed._replace(notes=notes) if notes else packed
+        return Packed(*packed[:3], notes, time.perf_counter() - began)
 
     def new_audit(self) -> MakingAudit:
         return MakingAudit(self.scope, self.in_worker)

@@ -163,6 +163,8 @@ class Watch:
         package = type(value).__module__.partition(".")[0]
         if foreign and package in sys.stdlib_module_names:
             return  # files, locks, loggers, pools
+        if any(kind.__name__ == "AbstractFileSystem" for kind in foreign):
+            return  # fsspec's, whose caches and sessions no sample depends on
         own = vars(value) if inspect.getattr_static(value, "__dict__", None) else {}
         for name, item in list(own.items()):
             public = not name.startswith("_") or isinstance(item, _GENERATORS)

@@ -22,7 +22,7 @@ from tpuloop.data import handover, shared_memory
 from tpuloop.data.source import DataError, Source
 from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
-from tpuloop.trees import Outline, Packed
+from tpuloop.trees import Packed
 
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
@@ -51,7 +51,7 @@ def _send(
     batches: Iterator[Packed | Error], to_device: ToDevice, rows: int, ahead: bool
 ) -> Iterator[Packed]:
     """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
-    waiting: collections.deque[tuple[Outline, Any, Any]] = collections.deque()
+    waiting: collections.deque[Any] = collections.deque()
     errors: list[BaseException] = []
 
     def tensors() -> Iterator[list[Tensor]]:
@@ -59,7 +59,7 @@ def _send(
             for batch in batches:
                 if isinstance(batch, Error):
                     raise batch
-                waiting.append((batch.outline, batch.position, batch.notes))
+                waiting.append(batch[1:])
                 yield batch.tensors
         except Exception as error:
             errors.append(error)

@@ -61,6 +61,7 @@ class Watchdog:
         self._since = time.perf_counter()
         self._signalled_s = 0.0  # the time in this phase since a stop signal
         self._excuses = 0  # the count on the board, when this rank last looked
+        self._is_excused = False
         self._optional_s: float | None = None  # the time that an optional call has left
         self._delays_save = False
         self._unread: list[int] = []
@@ -82,6 +83,10 @@ class Watchdog:
     def beat(self) -> None:
         """Note progress within a phase."""
         self._idle_s = 0.0
+
+    def excuse(self) -> None:
+        """Note progress for which all ranks may be waiting. Any thread may call it."""
+        self._is_excused = True
 
     @contextlib.contextmanager
     def optional(self, delays_save: bool) -> Iterator[None]:
@@ -146,7 +151,10 @@ class Watchdog:
         while not self._done.wait(_POLL_S):
             self._idle_s += _POLL_S
             self._time_output()
-            excused = self._time_optional_call() or self._is_building()
+            excused, self._is_excused = self._is_excused, False
+            if excused:  # a save that moves is worth the wait after a signal too
+                self._signalled_s = 0.0
+            excused |= self._time_optional_call() or self._is_building()
             if self._board is not None:
                 self._poll(self._board, excused)
             else:

@@ -12,7 +12,6 @@ from tpuloop.backends.recompute import recompute
 from tpuloop.errors import Error
 from tpuloop.hf.experts import fix_shapes
 from tpuloop.hf.models import is_unmodified
-from tpuloop.process import warn
 from tpuloop.trees import tensors_in
 
 _TPUS = ("xla", "tpu")  # the types of device on which a read stalls the step
@@ -33,7 +32,7 @@ def prepare_all(models: list[Any], device_type: str) -> None:
         if hasattr(module, "_gradient_checkpointing_func"):
             module._gradient_checkpointing_func = checkpoint  # type: ignore[assignment]
         if device_type == "xla" and getattr(module, "use_kernels", False) is True:
-            warn("Transformers' hub kernels do not run on XLA, so use_kernels is turned off")
+            # On by default. The hub has none for XLA, and looking for them there raises.
             module.use_kernels = False  # type: ignore[assignment]
 
 

@@ -24,6 +24,7 @@ from tpuloop.process import warn
 from tpuloop.state import State
 
 MAX_BYTES = 2**34
+_SMALL, _GROWTH = 2**18, 1.1  # a larger file goes to a bucket only once it has grown so much
 _MISTAKES = type(None), TypeError, ValueError, NameError, AttributeError, ImportError, SyntaxError
 Encode = Callable[[int, Mapping[str, Any]], bytes]
 
@@ -94,9 +95,9 @@ class Recorder:
         if self._events:
             self._events.append(step, {**values, **speed})
 
-    def flush(self) -> None:
+    def flush(self, last: bool = False) -> None:
         for file in filter(None, (self._metrics, self._speed, self._events)):
-            file.flush()
+            file.flush(last)
 
 
 class _Growing:
@@ -109,6 +110,7 @@ class _Growing:
     def __init__(self, storage: Storage, path: str, data: bytearray, encode: Encode) -> None:
         self._storage, self._path, self._data, self._encode = storage, path, data, encode
         self._behind = self._warned = False
+        self._sent = 0  # bytes
         self._lock = threading.Lock()  # the checkpoint's writer flushes while the loop appends
         self._write_whole()
 
@@ -125,15 +127,19 @@ class _Growing:
                 except StorageError as error:
                     self._fall_behind(error)
 
-    def flush(self) -> None:
+    def flush(self, last: bool) -> None:
         with self._lock:
-            if self._behind or not self._storage.local:
+            size = len(self._data)
+            is_due = last or size < _SMALL or size > _GROWTH * self._sent
+            has_news = size > self._sent and not self._storage.local
+            if (self._behind and not last) or (has_news and is_due):
                 self._write_whole()
 
     def _write_whole(self) -> None:
         try:
-            self._storage.replace(self._path, bytes(self._data))
-            self._behind = False
+            data = bytes(self._data)
+            self._storage.replace(self._path, data)
+            self._behind, self._sent = False, len(data)
         except StorageError as error:
             self._fall_behind(error)
 

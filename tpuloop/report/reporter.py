@@ -8,6 +8,7 @@ from typing import Any
 
 from tpuloop.backends import Backend, dynamo
 from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint.progress import Watcher
 from tpuloop.data.feed import FeedOptions
 from tpuloop.data.padding import PadCollate
 from tpuloop.errors import Error
@@ -132,6 +133,9 @@ class Reporter:
     def closing(self, signal_number: int, checkpoint: str | None) -> None:
         self.count_compiles("training")
         restarts = self._recorder.restarts if self._recorder else []
+        if self._recorder:
+            with Watcher(self._data.watchdog.excuse).watching(self._storage, "", 0):
+                self._recorder.flush(last=True)
         self._console.say(summary.ending(self._state, signal_number, checkpoint))
         self._console.say(summary.time_spent(self._state, restarts))
         stopped = not (signal_number or self._state.progress.finished)
@@ -181,10 +185,9 @@ class Reporter:
             # Workers cost milliseconds too, so the wait must be long as well as most of the time.
             if self._steps >= 20 and data >= max(2, 0.6 * total, 0.005 * self._steps):
                 self._settled = None
-                self._console.warn(
-                    f"the loop spends {data / total:.0%} of its time waiting for data. Raise "
-                    f"data.workers (now {self._data.workers}), or make samples cheaper to load."
-                )
+                if advice := self._data.workers.advice():
+                    share = f"{data / total:.0%} of its time"
+                    self._console.warn(f"the loop spends {share} waiting for data. {advice}")
 
 
 @contextlib.contextmanager

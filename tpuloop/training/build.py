@@ -27,6 +27,7 @@ from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose
 from tpuloop.data.source import Collate
 from tpuloop.data.stream import StreamFeed, is_stream
+from tpuloop.data.worker_count import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.errors import ConfigError, some
 from tpuloop.report.console import Console
@@ -77,7 +78,7 @@ class Builder:
             config,
             collate,
             eval_collate,
-            workers=traits.default_workers if config.data.workers is None else config.data.workers,
+            workers=WorkerCount(config.data.workers, traits.default_workers),
             pin_memory=traits.pin_memory,
             may_fork=traits.may_fork,
             eval_batch_size=math.ceil(eval_size / chips) * chips,

@@ -2,18 +2,23 @@
 
 import contextlib
 import functools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch.optim import Optimizer
 
 from tpuloop.backends import Backend
 from tpuloop.checkpoint import snapshot
+from tpuloop.checkpoint.history import History
 from tpuloop.checkpoint.lease import Lease, check_is_ours
 from tpuloop.checkpoint.load import find
 from tpuloop.checkpoint.manifest import METRICS
+from tpuloop.checkpoint.mounts import trap_of
+from tpuloop.checkpoint.progress import Watcher, in_bytes
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import CONFIG, ITSELF, Candidates, RunFolder, Survey
@@ -33,6 +38,7 @@ from tpuloop.training.edits import Edits
 from tpuloop.training.restore import Restore, restore_counters
 
 _SHARED_DISK_LAG_S = 5
+_USUAL_BYTES_PER_S = 200e6  # until a save has been timed
 
 
 class Checkpointer:
@@ -48,7 +54,8 @@ class Checkpointer:
         self.lease = Lease(self._folder)
         retention = Retention(config.checkpoint.keep_last, config.checkpoint.keep_every_steps)
         writers = join(config.parallel.timeout_s, purpose="writer")
-        self._writer = Writer(self.lease, writers, retention)
+        self._watcher, self._history = Watcher(watchdog.excuse, console.say), History()
+        self._writer = Writer(self.lease, writers, retention, self._watcher)
         self._restored: tuple[Checkpoint, Verdict] | None = None
         self._saved: tuple[int, Progress] | None = None  # what the newest checkpoint holds
         self._settings = settings(config)
@@ -60,6 +67,8 @@ class Checkpointer:
         if self._group.rank == 0:
             check_is_ours(self._folder)
             self.lease.lock()
+            if self._folder.storage.local and (trap := trap_of(Path(self._folder.url))):
+                self._console.warn(trap)
 
     # Saving
 
@@ -71,10 +80,24 @@ class Checkpointer:
         edits.collect()
         header = entries.header(self._settings, state, self._backend.description)
         items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
-        copy = snapshot.take(items, self._backend.layout, self._group.rank)
-        files = {METRICS: bytes(state.history), **state.extras}
-        self._writer.start(Save(header, copy, files, on_commit))
+        copy = snapshot.take(items, self._backend.layout, self._group.rank, self._group.size)
+        segments, header.earlier_metrics, rows = self._history.split(state.history)
+        files = {METRICS: rows, **state.extras}
+        self._writer.start(Save(header, copy, files, on_commit, segments))
         self._saved = header.step, header.progress
+
+    def say_how_long(self, state: State) -> None:
+        """Before the save on a signal, which has to fit in the machine's notice."""
+        items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
+        size = sum(t.numel() * t.element_size() for t, _ in snapshot.outline(items, 0)[1].values())
+        timed = self._writer.write_s or (self._restored and self._restored[0].manifest.write_s)
+        seconds = timed or size / _USUAL_BYTES_PER_S
+        if (running := self._writer.in_flight_s()) is not None:  # it must end first
+            seconds += max(0, seconds - running)
+        basis = "by the last save" if timed else "at a guess"
+        self._console.say(
+            f"The save of {in_bytes(size)} should take about {math.ceil(seconds):,} s, {basis}."
+        )
 
     def is_saved(self, state: State) -> bool:
         return self._saved == (state.step, state.progress)
@@ -171,11 +194,13 @@ class Checkpointer:
                     f"{saved.step}, and the count goes on from there. Raise train.steps."
                 )
             verdict = review(checkpoint, config, state, backend.description, training, fresh)
-            checkpoint.on_progress = self._watchdog.beat
             replanned = state.total_steps != checkpoint.manifest.total_steps or any(
                 change.key.startswith(("scheduler.", "params.")) for change in verdict.changes
             )
-            return verdict, Restore(checkpoint, state, backend, training, replanned)
+            size = sum(file.size for file in saved.files.values())
+            size //= self._group.size if backend.layout.shards else 1
+            with self._watcher.watching(checkpoint.storage, f"Reading step {saved.step}", size):
+                return verdict, Restore(checkpoint, state, backend, training, replanned)
 
         checkpoint, (verdict, restore) = self._candidates.read_newest(read)
         for name, why in self._candidates.damaged.items():
@@ -227,7 +252,8 @@ class Checkpointer:
         for account, seconds in checkpoint.manifest.seconds.items():
             state.seconds[account] += seconds
         if self._group.rank == 0:
-            state.history[:] = checkpoint.metrics()
+            with self._watcher.watching(checkpoint.storage, "Reading the metrics", 0):
+                state.history[:] = self._history.restore(checkpoint, own is not None)
         if own:
             self._saved = state.step, checkpoint.manifest.progress
         lines = [f"Resumed at step {state.step} from {checkpoint.url}"]

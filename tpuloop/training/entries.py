@@ -73,7 +73,7 @@ def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
             for key in about["frozen"]:
                 del saved[key]
         on_host = _host_test(obj, saved, device_type)
-        found[name] = Item(saved, on_host, name in state.per_rank, about)
+        found[name] = Item(saved, on_host, name in state.per_rank, about, _equality_test(name, obj))
     return found
 
 
@@ -149,6 +149,13 @@ def _optimizer_state(optimizer: Optimizer) -> Any:
         return optimizer.state_dict()
     finally:
         optimizer.state = whole
+
+
+def _equality_test(name: str, obj: Any) -> Callable[[Tensor], bool]:
+    """What the loop keeps equal on all ranks. Of anything else, rank 0's is the one that counts."""
+    if isinstance(obj, Optimizer):
+        return lambda _: True
+    return lambda tensor: name == "model" and isinstance(tensor, nn.Parameter)
 
 
 def _host_test(obj: Any, saved: Any, device_type: str) -> Callable[[Tensor], bool]:

@@ -2,7 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from tpuloop.checkpoint.read import Checkpoint, Ref
 from tpuloop.checkpoint.slices import Box
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Eval
-from tpuloop.errors import ConfigError
+from tpuloop.errors import CheckpointError, ConfigError
 from tpuloop.schedule import WarmupDecay, follow_new_plan
 from tpuloop.state import State
 from tpuloop.training import policy
@@ -32,7 +33,7 @@ class _Place(NamedTuple):
 
 _HOST = _Place(on_device=False)
 _IN_PLACE = torch.empty(0)  # stands for a weight that the model has already
-_AT_ONCE = 4  # tensors, which the checkpoint reads side by side
+_AT_ONCE = 2**21  # values are read together, for each of the storage's streams
 
 
 class Restore:
@@ -58,7 +59,7 @@ class Restore:
             self._places[name] = {key: planned.get(key, _HOST) for key in checkpoint.keys(tree)}
 
         # Each rank reads what it needs, and then verifies its share of what no rank needed.
-        self._streamed = self._stream_weights() if state.awaits_weights else {}
+        self._streamed = self._stream_weights() if self._may_stream() else {}
         self._parts = group.all_or_none(lambda: {name: self._read(name) for name in self._trees})
         verified = set().union(*group.all_gather(checkpoint.verified))
         rest = [piece for piece in checkpoint.manifest.pieces() if piece not in verified]
@@ -151,15 +152,34 @@ class Restore:
     def _like(self, tensor: Tensor) -> _Place:
         return _Place(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)
 
+    def _may_stream(self) -> bool:
+        """Whether any other checkpoint would mend the weights, should this one prove damaged."""
+        state, leaves_out = self._state, bool(self._checkpoint.about("model").get("frozen"))
+        if leaves_out and state.weights_are_spoilt:
+            raise CheckpointError(
+                f"{self._checkpoint.url} needs the frozen weights as they were built, but a later, "
+                "damaged checkpoint was read over them. Go back to it with `tpuloop rewind`."
+            )
+        if state.awaits_weights:
+            return True
+        state.weights_are_spoilt = not leaves_out and _loads_plainly(state.model)
+        return state.weights_are_spoilt
+
     @torch.no_grad()
     def _stream_weights(self) -> dict[str, Tensor]:
-        """Straight into a model that has none yet, since the host may have no room for them."""
+        """A few at a time, straight into the model: the host may have no room for them all."""
         pairs = _pairs(self._checkpoint.outline(self._trees["model"]), state_of(self._state.model))
-        weights = {ref.key: fresh for ref, fresh in pairs if isinstance(fresh, nn.Parameter)}
-        for key, parameter in weights.items():
-            place = {key: self._places["model"].pop(key)}
-            parts = self._backend.group.all_or_none(functools.partial(self._read_some, place))
-            parameter.copy_(self._joined(key, parts.pop(key), place[key]))
+        weights = collections.defaultdict[str, set[Tensor]](set)  # a saved tie may now be undone
+        for ref, fresh in pairs:
+            if isinstance(fresh, nn.Parameter):
+                weights[ref.key].add(fresh)
+        for keys in self._few_at_a_time(weights):
+            few = {key: self._places["model"].pop(key) for key in keys}
+            parts = self._backend.group.all_or_none(functools.partial(self._read_some, few))
+            for key in keys:
+                values = self._joined(key, parts.pop(key), few[key])
+                for number, parameter in enumerate(weights[key]):
+                    parameter.copy_(values.clone() if number else values)
             self._backend.sync()
         return dict.fromkeys(weights, _IN_PLACE)
 
@@ -168,12 +188,22 @@ class Restore:
         places = self._places[name]
         if not isinstance(self._objects[name], Optimizer):
             return self._read_some(places)
-        keys, tensors = list(places), dict[str, Tensor]()
-        for start in range(0, len(keys), _AT_ONCE):
-            few = {key: places[key] for key in keys[start : start + _AT_ONCE]}
+        tensors = dict[str, Tensor]()
+        for keys in self._few_at_a_time(places):
+            few = {key: places[key] for key in keys}
             parts = self._read_some(few)
             tensors |= {key: self._joined(key, parts.pop(key), few[key]) for key in few}
         return tensors
+
+    def _few_at_a_time(self, keys: Iterable[str]) -> Iterator[list[str]]:
+        few, count = list[str](), 0
+        for key in keys:
+            few.append(key)
+            count += math.prod(self._tensors[key].shape)
+            if count >= _AT_ONCE * self._checkpoint.storage.streams:
+                yield few
+                few, count = [], 0
+        yield few
 
     def _read_some(self, places: dict[str, _Place]) -> dict[str, list[Tensor]]:
         boxes = {}
@@ -227,6 +257,17 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
         if name.endswith("/examples") and float(value).is_integer():
             state.progress.metrics[name] = int(value)
     state.metrics = {**state.progress.metrics, **state.progress.texts}
+
+
+def _loads_plainly(model: nn.Module) -> bool:
+    """Whether `load_state_dict` would only copy the parameters. BatchNorm's own does no more."""
+    return type(model).load_state_dict is nn.Module.load_state_dict and not any(
+        module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+        or module._state_dict_hooks
+        or not module._load_from_state_dict.__module__.startswith("torch.nn.")
+        for module in model.modules()
+    )
 
 
 def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Ref, Tensor | None]]:

@@ -91,7 +91,7 @@ def as_row(summary: Any, prefix: str) -> dict[str, Any]:
             row[f"{prefix}{name}"] = str(value) if isinstance(value, str) else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise Error(
-                f"summarize() should return one number for each name, or a text, but {name!r} is "
+                f"summarize() should return a text or one number for each name, but {name!r} is "
                 f"{value!r:.60}. Give each number a name of its own, and leave out the rest."
             ) from None
     return row

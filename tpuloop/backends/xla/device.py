@@ -80,7 +80,8 @@ class XlaDevice(Device):
             return bool(self.read([flag])[0])
 
     def snapshot(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [copy.contiguous() for copy in self.read(tensors)]
+        """A few at a time, since XLA holds what it fetches twice, and in fresh memory."""
+        return self.copier.copy(tensors, self.read)
 
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
         from tpuloop.backends.xla.replay.step import replayed

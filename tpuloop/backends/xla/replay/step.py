@@ -200,7 +200,7 @@ class ReplayedUpdate:
 
             def step_optimizer(optimizer: Optimizer) -> None:
                 number = [each.optimizer for each in coming].index(optimizer)
-                step = self._apply if rehearsal else self._step_optimizer
+                step = self._apply_step if rehearsal else self._step_optimizer
                 with self._effects.reads.paused():
                     stepped.append((number, tuple(step(coming[number], numbers[number]))))
 
@@ -225,7 +225,7 @@ class ReplayedUpdate:
                 coming[number].advance(parameters)
         return outline.fill(results)
 
-    def _apply(self, step: OptimizerStep, numbers: Tensor) -> dict[int, Any]:
+    def _apply_step(self, step: OptimizerStep, numbers: Tensor) -> dict[int, Any]:
         return step.apply(numbers, self._skipper and self._skipper.goes_ahead)
 
     def _step_optimizer(self, expected: OptimizerStep, numbers: Tensor) -> tuple[int, ...]:
@@ -242,7 +242,7 @@ class ReplayedUpdate:
         if (step.numbers, step.key) != (expected.numbers, expected.key):
             self._effects.objections.append("it steps an optimizer twice, or changes its settings")
             numbers = torch.tensor(step.numbers).to(self._device.torch_device)
-        operands = self._apply(step, numbers)
+        operands = self._apply_step(step, numbers)
         parameters = tuple(operands)
         step.keep_new_state(operands)
         step.advance(parameters)

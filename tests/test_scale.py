@@ -1,0 +1,122 @@
+"""What a save costs does not grow with the run."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import jobs
+import pytest
+import torch
+from harness import assert_same, checkpoints, cli, fit, job, rows, saved_steps
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tpuloop
+from tpuloop.checkpoint import history, parts
+from tpuloop.checkpoint.manifest import StoredTensor
+from tpuloop.checkpoint.mounts import trap_of
+from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.cli import main
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    monkeypatch.setattr(history, "SEGMENT_BYTES", 500)
+
+
+def train(steps, *overrides):
+    keep = {"every_steps": 4, "keep_last": None}
+    return fit(f"train.steps={steps}", *overrides, checkpoint=keep, data__eval=None, scheduler=None)
+
+
+def test_each_row_is_stored_once_and_any_checkpoint_brings_its_own_back(short_segments):
+    train(40, "run_dir=straight")
+    train(20)
+    train(40, "optimizer.lr=0.5")
+    stored = [*Path("run/_tpuloop/history").iterdir(), *Path("run").glob("*/*/metrics.jsonl")]
+    assert sum(path.stat().st_size for path in stored) < 1.5 * os.path.getsize("run/metrics.jsonl")
+    assert json.loads((checkpoints()[-1] / "manifest.json").read_text())["format"] == 2
+
+    before = rows()
+    train(44, "run_dir=branch", f"resume_from={checkpoints()[-1]}")
+    assert main(["rewind", "run", "16"]) == 0 and rows() == before[:16]
+    Path("run/metrics.jsonl").unlink()
+    train(40)
+    assert rows() == rows("straight")
+    shutil.rmtree("run")
+    Path("branch/metrics.jsonl").write_text("spoilt\n")
+    train(45, "run_dir=branch")
+    assert rows("branch")[:40] == before
+
+
+def test_training_goes_on_without_its_early_rows_and_says_so(short_segments, capsys):
+    train(24, "run_dir=straight")
+    train(20)
+    shutil.rmtree("run/_tpuloop/history")
+    train(22)  # metrics.jsonl still has them
+    assert "warning" not in capsys.readouterr().err
+    shutil.copytree(checkpoints()[-1], "copy")
+    train(24, "run_dir=other", "resume_from=copy")
+    assert "the early rows of metrics.jsonl are left out" in capsys.readouterr().err
+    assert_same(tpuloop.load("other"), tpuloop.load("straight"))
+    Path("run/metrics.jsonl").unlink()
+    train(24)
+    assert rows() == rows("straight")
+
+
+@pytest.mark.parametrize(
+    ("keep_last", "kept"), [(None, range(1, 121)), (3, [*range(2, 118, 2), 118, 119, 120])]
+)
+def test_a_save_lists_as_much_with_many_checkpoints_as_with_fewer(keep_last, kept, monkeypatch):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(
+        os, "scandir", lambda path: listed.extend(os.listdir(path)) or scandir(path)
+    )
+    counts = {}
+
+    class Job(tpuloop.Engine):
+        def after_step(self):
+            jobs.finish_saving()
+            counts[self.state.step] = len(listed)
+
+    checkpoint = {"every_steps": 1, "keep_last": keep_last, "keep_every_steps": 2}
+    Job(job(engine=None, train__steps=120, checkpoint=checkpoint)).fit()
+    assert counts[120] - counts[110] == counts[90] - counts[80]
+    assert saved_steps() == list(kept)
+    assert len(json.loads(Path("run/_tpuloop/committed.json").read_text())) == len(kept)
+
+
+@settings(deadline=None, max_examples=60)
+@given(st.lists(st.integers(0, 7), max_size=4), st.integers(4, 64))
+def test_parts_are_small_and_make_up_their_tensor(shape, size):
+    whole = torch.randn(shape)
+    stored = {"x": StoredTensor(dtype="float32", shape=shape, host=False, slices=[])}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parts, "SLICE_BYTES", size)
+        found = parts.in_parts({"x": [HostSlice.whole(whole)]}, stored)
+    again = torch.zeros(shape)
+    for start, data in (piece for part in found for piece in part["x"]):
+        assert data.is_contiguous() and data.nbytes <= size
+        again[tuple(slice(a, a + n) for a, n in zip(start, data.shape, strict=True))] += data
+    assert torch.equal(again, whole)
+
+
+def test_on_a_signal_the_run_says_how_long_its_save_should_take():
+    name = job(checkpoint__every_steps=4)
+    first = cli("train", name, env={"FAULT": "term step 2"})
+    assert first.code == 143 and "should take about 1 s, at a guess" in first.out
+    assert "s, by the last save" in cli("train", name, env={"FAULT": "term step 3"}).out
+
+
+def test_mounts_that_are_not_disks_are_named():
+    table = Path("mounts")
+    table.write_text(
+        "/dev/root / ext4 rw 0 0\nb /mnt/my\\040b fuse.gcsfuse rw 0 0\n"
+        "drive /content/drive fuse.drive rw 0 0\ntmpfs /content/drive/tmp tmpfs rw 0 0\n"
+    )
+    assert "gs://bucket/run" in trap_of(Path("/mnt/my b/run"), table)
+    assert "uploads in the background" in trap_of(Path("/content/drive/MyDrive/run"), table)
+    assert trap_of(Path("/content/drive/tmp/run"), table) is trap_of(Path("/mnt/my"), table) is None

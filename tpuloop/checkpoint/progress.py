@@ -1,0 +1,51 @@
+"""Watch a save or a restore: bytes that move are a sign of life, and a long one shows its pace."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from tpuloop.checkpoint.storage import Storage
+
+_POLL_S = 0.25
+FIRST_LINE_S, LINE_EVERY_S = 10.0, 30.0
+
+
+class Watcher(NamedTuple):
+    on_life: Callable[[], None] = lambda: None
+    say: Callable[[str], None] = lambda _: None
+
+    @contextlib.contextmanager
+    def watching(self, storage: Storage, what: str, total: int) -> Iterator[None]:
+        """`total` is about the bytes that this process will move."""
+        done, began, before = threading.Event(), time.monotonic(), storage.moved
+
+        def watch() -> None:
+            pulse, line_at = None, FIRST_LINE_S
+            while not done.wait(_POLL_S):
+                if pulse != (pulse := storage.pulse()):
+                    self.on_life()
+                if (seconds := time.monotonic() - began) > line_at:
+                    line_at = seconds + LINE_EVERY_S
+                    self.say(f"{what}: {_pace(storage.moved - before, total, seconds)}")
+
+        threading.Thread(target=watch, name="tpuloop-progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+
+def in_bytes(count: float) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
+def _pace(moved: int, total: int, seconds: float) -> str:
+    text = f"{in_bytes(moved)} of {in_bytes(max(moved, total))}"
+    if not moved:
+        return text
+    left = tqdm.format_interval(max(0, total - moved) * seconds / moved)
+    return f"{text}, {in_bytes(moved / seconds)}/s, {left} left"
