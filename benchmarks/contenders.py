@@ -120,6 +120,22 @@ def tpuloop_compiled(*arguments):
     tpuloop_plain(*arguments, compiled=True)
 
 
+def graph_alone(model, data, batch, device, turn):
+    """XLA's own share of a replayed step: it runs the graph on its last outputs, and no more."""
+    from tpuloop.backends.xla.replay import graph, private
+
+    def for_ever(captured, work, device):
+        given = work.state + private.on_device(work.inputs, device) + captured.constants
+        while True:
+            outputs = private.run_graph(captured.name, [given[slot] for slot in captured.slots])
+            for number, output in zip(captured.changed, outputs, strict=False):
+                given[number] = output
+            turn()
+
+    graph.Graph.replay = for_ever
+    tpuloop_compiled(model, data, batch, device, lambda: None)
+
+
 def usual_steps(model, data, batch, device, turn, compiled=True, workers=0):
     import tpuloop
 

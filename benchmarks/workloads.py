@@ -57,7 +57,7 @@ def layers(count, trained):
 few, many, frozen = (
     functools.partial(layers, *sizes) for sizes in ((20, 20), (200, 200), (200, 20))
 )
-jpeg = dropout
+jpeg = own = dropout
 
 
 def llama():
@@ -68,6 +68,10 @@ def llama():
     config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=4, **sizes)
     lora = peft.LoraConfig(task_type="CAUSAL_LM")
     return peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+
+
+class Own(TensorDataset):
+    """A class of the user's own is read a sample at a time. A TensorDataset is not."""
 
 
 class Jpegs(torch.utils.data.Dataset):
@@ -93,6 +97,8 @@ def build(name):
     torch.manual_seed(0)
     inputs = torch.randint(100, (SAMPLES, 8)) if name == "transformer" else torch.randn(SAMPLES, 64)
     data = TensorDataset(inputs, torch.randint(10, (SAMPLES,)))
+    if name == "own":
+        data = Own(*data.tensors)
     if name == "jpeg":
         data = Jpegs()
     if name == "llama":

@@ -22,22 +22,27 @@ class Sft(tpuloop.Engine):
     def build_dataset(self, split):
         params, length = self.config.params, max(self.config.data.collate["lengths"])
         if split == "train":
-            self.name = self.config.init_from.removeprefix("hf://")
-            self.tokenizer = AutoTokenizer.from_pretrained(self.name)
+            name, _, revision = self.config.init_from.removeprefix("hf://").partition("@")
+            try:
+                self.base = AutoConfig.from_pretrained(name, revision=revision or None)
+                self.tokenizer = AutoTokenizer.from_pretrained(name, revision=revision or None)
+            except (OSError, ValueError) as error:
+                why = f"init_from should be a whole chat model, with its tokenizer: {error}"
+                raise tpuloop.ConfigError(why) from None
             if not self.tokenizer.chat_template:
-                raise tpuloop.ConfigError(f"{self.name} has no chat template: take a chat model")
+                raise tpuloop.ConfigError(f"{name} has no chat template: take a chat model")
             self.chats = read(params["data"], self.tokenizer, length)
         cut = len(self.chats) - math.ceil(len(self.chats) * params["held_out"])
         chats = self.chats[:cut] if split == "train" else self.chats[cut:]
-        return tpuloop.Pack(chats, length) if params.get("pack") else chats
+        if split == "eval" and not chats:
+            return None
+        return tpuloop.Pack(chats, length) if params["pack"] else chats
 
     def build_model(self):
         params = self.config.params
         dtype = params["frozen_dtype"] if params["lora"] else "float32"
         with torch.device("meta"):  # init_from fills it, a tensor at a time
-            model = AutoModelForCausalLM.from_config(
-                AutoConfig.from_pretrained(self.name), dtype=dtype
-            )
+            model = AutoModelForCausalLM.from_config(self.base, dtype=dtype)
         if params["lora"]:
             return peft.get_peft_model(
                 model, peft.LoraConfig(task_type="CAUSAL_LM", **params["lora"])
@@ -117,7 +122,11 @@ def is_turn(turn):
 
 
 if __name__ == "__main__":
-    engine = Sft(Path(__file__).with_suffix(".yaml"), *sys.argv[1:])
-    run = engine.config.run_dir
-    if engine.fit().progress.finished and engine.rank == 0:
-        sys.exit(tpuloop.cli.main(["export", run, f"{run}/export", "--force"]))
+    try:
+        engine = Sft(Path(__file__).with_suffix(".yaml"), *sys.argv[1:])
+        run = engine.config.run_dir
+        if engine.fit().progress.finished and engine.rank == 0:
+            sys.exit(tpuloop.cli.main(["export", run, f"{run}/export", "--force"]))
+    except tpuloop.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status)

@@ -9,7 +9,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from harness import assert_same_run, cli, config, fit, isolated, job, on, saved_steps
+from harness import assert_same, assert_same_run, cli, config, fit, isolated, job, on, saved_steps
 
 import tpuloop
 
@@ -242,3 +242,17 @@ def test_a_loss_that_handles_none_gets_it(capsys):
 
     values = config(engine=None, data__train=with_sample_5(None), data__eval=None, train__steps=2)
     assert Skips(values).fit().step == 2 and "warning" not in capsys.readouterr().err
+
+
+def test_a_tensor_dataset_gives_the_batches_that_its_samples_make():
+    class Slow(torch.utils.data.TensorDataset):
+        pass
+
+    columns = torch.randn(20, 3, 4), torch.arange(20), torch.randn(20, 2, 2, 3).permute(0, 3, 1, 2)
+    for tensors in (columns[:2], columns):
+        for indices in ([5, 1, 7, 7, 19], [3, -1, 2], torch.tensor([4, 2, 9])):
+            kinds = torch.utils.data.TensorDataset, Slow
+            subsets = [torch.utils.data.Subset(kind(*tensors), indices) for kind in kinds]
+            quick, slow = (tpuloop.Batches(subset, 4)[1] for subset in subsets)
+            assert_same(quick, slow)
+            assert [each.stride() for each in quick] == [each.stride() for each in slow]

@@ -136,6 +136,7 @@ SFT = (
     "train.precision=fp32",
     "optimizer.lr=0.02",
     "eval.every_steps=3",
+    "checkpoint.every_steps=3",
     "log.every_steps=1",
 )
 
@@ -248,5 +249,6 @@ def test_sft_names_the_line_of_a_bad_row(sft):
     for row, why in bad_rows.items():
         Path("chats.jsonl").write_text(f"{chat(1)}\n\n{row}\n")
         result = sft().wait()
-        assert result.code and re.search(f"chats.jsonl, line 3: .*{why}", result.err)
+        assert result.code == 2 and re.match(f"error: chats.jsonl, line 3: .*{why}", result.err)
+    assert "should be a whole chat model" in sft("init_from=./nowhere").wait().err
     assert not Path("runs/sft/checkpoints").exists()

@@ -237,3 +237,64 @@ def test_a_transformers_model_on_meta_is_drawn_as_its_constructor_draws():
             assert ours.mean().item() == pytest.approx(expected.mean().item(), abs=0.002), name
 
     output_of(check)
+
+
+def test_an_adapter_whose_base_lacks_frozen_weights_gets_a_warning():
+    def check(jobs):
+        whole = pretrained(jobs, "bert")
+        jobs.fit(lambda: jobs.lora(whole()), jobs.rows("bert"), run_dir="sound")
+        assert "warning" not in jobs.command("export", "sound", "fine")[1]
+        jobs.tf.BertForMaskedLM(whole().config).save_pretrained("base")
+        jobs.fit(lambda: jobs.lora(whole()), jobs.rows("bert"))
+        assert "base lacks bert.pooler.dense.weight, bert.pooler.dense.bias, and" in export(
+            jobs, "out"
+        )
+
+    output_of(check)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_an_export_has_what_came_with_init_from_also_after_a_resume(frozen):
+    def check(jobs):
+        pretrained(jobs)().save_pretrained("only-its-config")
+        jobs.tf.GenerationConfig(eos_token_id=[2, 7]).save_pretrained("base")
+
+        def build():
+            config = jobs.tf.AutoConfig.from_pretrained("only-its-config")
+            return jobs.lora(
+                jobs.tf.AutoModelForCausalLM.from_config(config), modules_to_save=["lm_head"]
+            )
+
+        changes = {"init_from": "base", "checkpoint__frozen": frozen, **STILL}
+        for steps in (1, 2):
+            state = jobs.fit(
+                on_meta(build), jobs.rows("llama"), **changes | {"train__steps": steps}
+            )
+        assert_same(
+            jobs.logits(state.model),
+            jobs.logits(jobs.tf.AutoModelForCausalLM.from_pretrained("base")),
+        )
+        assert "warning" not in export(jobs, "out")
+        assert jobs.peft.PeftConfig.from_pretrained("out").base_model_name_or_path == "base"
+        export(jobs, "whole", "--merge")
+        assert jobs.tf.GenerationConfig.from_pretrained("whole").eos_token_id == [2, 7]
+        if not frozen:
+            for model, source, why in [
+                (build, "run", "has adapters without their base"),
+                (lambda: jobs.model("llama"), "out", "is a PEFT adapter, and the model has none"),
+            ]:
+                with pytest.raises(tpuloop.ConfigError, match=why):
+                    jobs.fit(model, jobs.rows("llama"), run_dir="refused", init_from=source)
+
+    output_of(check)
+
+
+def test_a_merge_into_fp32_is_not_rounded_to_the_bases_16_bits():
+    def check(jobs):
+        base = pretrained(jobs, dtype=torch.bfloat16)
+        model = jobs.fit(lambda: jobs.lora(base().bfloat16()), jobs.rows("llama")).model
+        export(jobs, "out", "--merge", "--dtype", "fp32")
+        merged = jobs.tf.AutoModelForCausalLM.from_pretrained("out").state_dict()
+        assert_same(merged, model.float().merge_and_unload().state_dict())
+
+    output_of(check)

@@ -241,6 +241,23 @@ def test_pad_collate_leaves_multi_label_targets_alone(labels, width):
     assert batch["labels"][0, : len(labels[0])].tolist() == labels[0]
 
 
+def test_transformers_collators_get_no_text_and_text_labels_are_named():
+    def train(jobs):
+        import tokenizers
+
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0}, "pad"))
+        tokenizer = jobs.tf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad")
+        collate = {"_target_": lambda: jobs.tf.DataCollatorWithPadding(tokenizer)}
+        assert (
+            jobs.fit(lambda: jobs.model("bert"), jobs.rows("bert"), data__collate=collate).step == 4
+        )
+        named = [{**row, "label": "pos"} for row in jobs.rows("bert")]
+        with pytest.raises(tpuloop.Error, match="the labels are text, such as 'pos'"):
+            jobs.fit(lambda: jobs.model("bert"), named, run_dir="named")
+
+    output_of(train)
+
+
 def test_an_own_loss_gets_lists_as_before_and_is_told_when_the_model_cannot_take_them():
     def train(jobs):
         class Job(tpuloop.Engine):

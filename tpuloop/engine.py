@@ -42,6 +42,7 @@ from tpuloop.training.step import Stepper
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_STEP_HOOKS = "update", "loss", "before_optimizer_step"
 _TOO_EARLY = "{} depends on the training data, which is not built yet: use it in a later hook"
 
 
@@ -462,6 +463,7 @@ class Engine:
             update=call_update,
             is_default=not _overrides(self, "update"),
             still_default=lambda: not _overrides(self, "update"),
+            is_plain=lambda: not any(_overrides(self, hook) for hook in _STEP_HOOKS),
             loss=lambda batch: self.loss(batch),
             backward=lambda loss: self.backward(loss),
             optimizer_step=lambda: self.optimizer_step(state.optimizer),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -163,14 +164,16 @@ class State:
 
     def refresh(self) -> None:
         """Find the optimizers, modules and parameters again: user code may have changed them."""
-        self.optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
-        self.submodules = _walk(self.modules())
+        # What is as it was stays the same object, by which replay sees that at a glance.
+        optimizers = {k: v for k, v in self.entries().items() if isinstance(v, Optimizer)}
+        self.optimizers = self.optimizers if optimizers == self.optimizers else optimizers
+        self.submodules = _same_or(self.submodules, _walk(self.modules()))
         shared = _walk(self.shared_modules()) if self.per_rank else self.submodules
         tables = [module._parameters for module in shared]
         found: list[Tensor] = [p for table in tables for p in table.values() if p is not None]
         for optimizer in self.optimizers.values():
             found += parameters_of(optimizer)
-        self.parameters = list({id(parameter): parameter for parameter in found}.values())
+        self.parameters = _same_or(self.parameters, list({id(p): p for p in found}.values()))
 
     def entries(self) -> dict[str, Any]:
         """Everything with a state_dict, by its name in a checkpoint."""
@@ -207,6 +210,10 @@ class State:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _same_or(old: list[T], new: list[T]) -> list[T]:
+    return old if len(old) == len(new) and all(map(operator.is_, old, new)) else new
 
 
 def _walk(roots: list[nn.Module]) -> list[nn.Module]:

@@ -30,6 +30,7 @@ class UpdateHooks(NamedTuple):
     update: Callable[[Sequence[Any]], None]
     is_default: bool  # at the launch
     still_default: Callable[[], bool]  # now
+    is_plain: Callable[[], bool]  # whether all hooks inside the step are the default ones
     loss: Callable[[Any], Any]
     backward: Callable[[Any], None]
     optimizer_step: Callable[[], None]

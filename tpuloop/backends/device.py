@@ -66,9 +66,17 @@ class Device:
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         """Run what has been traced. An eager device has run it all already."""
 
+    def note_idle(self) -> None:
+        """A compiled step has left nothing for a sync to run."""
+
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Private host copies of small results."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+    def read_numbers(self, scalars: Sequence[Tensor]) -> list[float]:
+        return [
+            float(each.item()) for each in (scalars if self.type == "cpu" else self.read(scalars))
+        ]
 
     def read_flag(self, flag: Tensor) -> bool:
         """In the middle of a step."""

@@ -60,10 +60,13 @@ class Operand(NamedTuple):
 class OptimizerStep:
     """One coming step of an optimizer: its `numbers`, and a `key` for all else that shapes it.
 
-    If the device `selects` whether the step counts, it holds Adam's count of steps too.
+    If the device `selects` whether the step counts, it holds Adam's count of steps too. Without
+    `frozen_too`, parameters that need no gradient are left out, so that they cost almost nothing.
     """
 
-    def __init__(self, optimizer: Optimizer, selects: bool = False) -> None:
+    def __init__(
+        self, optimizer: Optimizer, selects: bool = False, frozen_too: bool = True
+    ) -> None:
         self.optimizer, self._selects = optimizer, selects
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []  # the state that is on the device
@@ -71,19 +74,21 @@ class OptimizerStep:
         self._members: list[tuple[Tensor, dict[str, Any], dict[str, Any]]] = []
         self._rows: list[int] = []  # where each parameter's numbers start
         is_sgd = type(optimizer) is SGD
-        shape: list[object] = []
+        known, shape = optimizer.state, list[object]()
         for group in optimizer.param_groups:
             flags = {flag: bool(group.get(flag)) for flag in _FLAGS} | {"sgd": is_sgd}
             shape += flags.values()
             rows: dict[float, int] = {}  # parameters that have taken as many steps share numbers
             for parameter in group["params"]:
-                state = dict(optimizer.state.get(parameter, ()))
+                if not (frozen_too or parameter.requires_grad):
+                    continue
+                state = dict(known.get(parameter, ()))
                 counter = None if selects else state.get("step")
                 count = 0 if counter is None else counter.item()
                 if count not in rows:
                     rows[count] = len(self.numbers)
-                    known = None if selects else count
-                    self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, known)
+                    taken = None if selects else count
+                    self.numbers += _sgd_numbers(group) if is_sgd else _adam_numbers(group, taken)
                 self._members.append((parameter, flags, state))
                 self._rows.append(rows[count])
                 self.tensors += [t for t in state.values() if t is not counter and t is not None]

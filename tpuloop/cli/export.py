@@ -18,7 +18,7 @@ from tpuloop.hf import export as hf
 from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG
 from tpuloop.hf.merge import merged, trained_model
 from tpuloop.process import warn
-from tpuloop.weights.base import with_base
+from tpuloop.weights.base import check_base_is_whole, with_base
 from tpuloop.weights.files import flatten
 
 WEIGHTS = "model.safetensors"
@@ -62,11 +62,12 @@ def _contents(
     notes: list[str],
 ) -> dict[str, Tensors]:
     """The tensors of each file, not read yet. `extras` and `notes` are brought up to date."""
-    files = {}
+    files, saved = {}, dict(extras)
     if merge:
         model = trained_model(extras, list(tensors))
-        tensors = merged(model, with_base(checkpoint, model, tensors), extras)
+        tensors = merged(model, with_base(checkpoint, model, tensors), extras, dtype)
     elif adapter := hf.adapter(tensors, extras):
+        check_base_is_whole(saved, tensors)
         files[ADAPTER_WEIGHTS] = adapter
         notes.append("An adapter, for PeftModel.from_pretrained. For a whole model, add --merge.")
     notes += hf.fit_config(tensors, extras, dtype)

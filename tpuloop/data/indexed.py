@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
 
 from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.order import sample_indices
@@ -70,6 +72,8 @@ class TrainSource(Source):
             part = slice(max(positions.start - first, 0), positions.stop - first)
             indices += block_indices[part].tolist()
             seeds += block_seeds[part].tolist()
+        if self.collate is None and (batch := _gathered(self.dataset, indices)):
+            return pack(batch)
         samples = self._seeder.make(self._sample, indices, seeds)
         return pack(self.join(samples, indices, Purpose.COLLATE, positions.start))
 
@@ -84,6 +88,23 @@ class EvalSource(TrainSource):
         samples = self._seeder.make(self._sample, indices, seeds.tolist())
         batch = self.join(samples, indices, Purpose.EVAL_COLLATE, positions.start)
         return pack((batch, torch.tensor([position <= last for position in positions])))
+
+
+def _gathered(dataset: Any, indices: list[int]) -> tuple[Tensor, ...]:
+    """The batch at one stroke, for torch's datasets that only index tensors. Else empty."""
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
+        return ()
+    with contextlib.suppress(IndexError, RuntimeError):  # the slow way will name the sample
+        rows = torch.tensor(indices, device="cpu")
+        return tuple([tensor.index_select(0, rows) for tensor in dataset.tensors])
+    return ()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return is_dense and tensor.is_contiguous() and not tensor.requires_grad
 
 
 @functools.lru_cache(maxsize=4)

@@ -4,6 +4,7 @@ These numbers are part of the checkpoint format: other numbers would resume old 
 """
 
 import enum
+import functools
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 _MASK = 2**64 - 1
+_STEPS_AT_ONCE = 256
 _DEVICE = 3  # the number of the device's generator, after the host's three
 
 
@@ -75,15 +77,32 @@ def generator_seed(key: Any, generator: int) -> Any:
 
 
 def device_seed(seed: int, purpose: Purpose, *counters: int) -> int:
-    return int(generator_seed(derive(seed, int(purpose), *counters), _DEVICE))
+    return _seeds(seed, purpose, *counters)[_DEVICE]
 
 
 def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     """Seed torch, NumPy and `random`. Returns the seed for the device's own generator."""
+    seeds = _seeds(seed, purpose, *counters)
+    for generator, own in zip(GENERATORS, seeds, strict=False):
+        generator.seed(own)
+    return seeds[_DEVICE]
+
+
+def _seeds(seed: int, purpose: Purpose, *counters: int) -> list[int]:
+    """One for each generator."""
+    if purpose in (Purpose.MICRO_BATCH, Purpose.AFTER_STEP, Purpose.BETWEEN_STEPS):
+        block, place = divmod(counters[0], _STEPS_AT_ONCE)
+        return _seeds_of_steps(seed, purpose, block, *counters[1:])[place]
     key = derive(seed, int(purpose), *counters)
-    for number, generator in enumerate(GENERATORS):
-        generator.seed(generator_seed(key, number))
-    return int(generator_seed(key, _DEVICE))
+    return [int(generator_seed(key, number)) for number in range(_DEVICE + 1)]
+
+
+@functools.lru_cache(maxsize=128)
+def _seeds_of_steps(seed: int, purpose: Purpose, block: int, *rest: int) -> list[list[int]]:
+    """Each step needs a few, and NumPy makes many in the time that Python takes for ten."""
+    steps = np.arange(block * _STEPS_AT_ONCE, (block + 1) * _STEPS_AT_ONCE, dtype=np.uint64)
+    keys = derive(derive(seed, int(purpose)), steps, *rest)
+    return np.stack([generator_seed(keys, n) for n in range(_DEVICE + 1)], axis=1).tolist()
 
 
 def count_draws(seed: int, purpose: Purpose, *counters: int) -> list[int]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from torch import nn
 
+from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.data.source import Collate
 from tpuloop.hf.models import has_adapters, is_unmodified, models_in, unwrapped
 
@@ -40,6 +41,14 @@ def write_configs(model: nn.Module, init_from: str | None, folder: Path) -> None
         from tpuloop.hf.configs import write
 
         write(model, init_from, folder)
+
+
+def recall_origin(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Take from a checkpoint what init_from told an earlier launch. This one does not read it."""
+    if unwrapped(model) is not None:
+        from tpuloop.hf.configs import recall
+
+        recall(model, checkpoint)
 
 
 def turn_off_cache(module: nn.Module) -> None:

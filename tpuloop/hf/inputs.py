@@ -29,10 +29,20 @@ class ModelInputs:
         is_ours = self.collate is None or isinstance(self.collate, PadCollate)
         if is_ours and isinstance(samples[0], Mapping):
             samples = [self._row(sample) for sample in samples]
+        texts = {}
+        if _is_transformers(self.collate) and isinstance(samples[0], Mapping):  # they take no text
+            names = [k for k, v in samples[0].items() if isinstance(v, str) and "label" not in k]
+            texts = {name: [sample[name] for sample in samples] for name in names}
+            samples = [{k: v for k, v in sample.items() if k not in texts} for sample in samples]
         batch = self._join(samples)
         if not isinstance(batch, Mapping):
             return batch
-        batch = self._renamed(batch)
+        batch = self._renamed({**batch, **texts} if texts and self._keep_unused else batch)
+        if isinstance(names := batch.get("labels"), list) and isinstance(names[0], str):
+            raise TypeError(
+                f"the labels are text, such as {names[0]!r}, and the model needs numbers: "
+                "see class_encode_column() in `datasets`"
+            )
         if self._classifies and isinstance(labels := batch.get("labels"), Tensor):
             batch["labels"] = self._targets(labels)
         return batch
@@ -64,6 +74,10 @@ class ModelInputs:
         if labels.is_floating_point():
             return labels.float() if labels.dtype is torch.float64 else labels
         return labels if single and not several else labels.float()
+
+
+def _is_transformers(collate: Any) -> bool:
+    return str(getattr(collate, "__module__", "")).startswith("transformers.")
 
 
 def _is_numbers(value: Any) -> bool:

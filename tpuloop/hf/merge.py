@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpuloop.checkpoint.deferred import deferred, loaded
+from tpuloop.checkpoint.deferred import cast, deferred, loaded
 from tpuloop.errors import ConfigError, some
 from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES, CONFIG
 from tpuloop.hf.models import has_adapters
@@ -51,7 +51,9 @@ def _with_adapters(base: Any, settings: dict[str, Any], names: list[str]) -> Any
         return peft.get_peft_model(base, config, adapter, low_cpu_mem_usage=True)
 
 
-def merged(model: Any, get: Callable[[str], Tensor], files: dict[str, bytes]) -> dict[str, Tensor]:
+def merged(
+    model: Any, get: Callable[[str], Tensor], files: dict[str, bytes], dtype: torch.dtype | None
+) -> dict[str, Tensor]:
     """The tensors of the plain model. `get` gives the trained one's. `files` loses PEFT's."""
     files.pop(ADAPTER_NAMES, None)
     files.pop(ADAPTER_CONFIG, None)
@@ -72,7 +74,8 @@ def merged(model: Any, get: Callable[[str], Tensor], files: dict[str, bytes]) ->
         tensor = tensors[name] = get(f"{paths[owner]}.{leaf}")
         if owner in layers:
             fold = functools.partial(_fold, layers[owner], paths[layers[owner]], leaf, get)
-            tensors[name] = deferred(tensor.shape, tensor.dtype, fold)
+            wide = deferred(tensor.shape, torch.promote_types(tensor.dtype, torch.float32), fold)
+            tensors[name] = wide if dtype else cast(wide, tensor.dtype)
 
     ties = getattr(plain, "all_tied_weights_keys", {}).items()
     if any(tensors.get(one) is not tensors.get(other) for one, other in ties):
@@ -87,8 +90,7 @@ def _fold(layer: Any, path: str, leaf: str, get: Callable[[str], Tensor]) -> Ten
     state = {name: loaded(get(f"{path}.{name}")) for name in layer.state_dict()}
     layer.load_state_dict({name: _widened(t) for name, t in state.items()}, assign=True)
     layer.merge()
-    dtype = next(t.dtype for name, t in state.items() if name.endswith(f"base_layer.{leaf}"))
-    return getattr(layer.get_base_layer(), leaf).detach().to(dtype)
+    return getattr(layer.get_base_layer(), leaf).detach()
 
 
 def _widened(tensor: Tensor) -> Tensor:

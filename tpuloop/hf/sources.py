@@ -32,6 +32,10 @@ def as_saved_by_transformers(
     from tpuloop.hf.renaming import converted
 
     tensors = {name: value for name, value in values if isinstance(value, Tensor)}
+    ties = getattr(models[0], "all_tied_weights_keys", {})
+    for name, alias in aliases.items():  # a file has a tied head once, and PEFT trains a copy of it
+        if ".modules_to_save." in name and alias not in tensors:
+            aliases[name] = ties.get(alias, alias)
     own = aliases.values() if has_adapters(model) else models[0].state_dict()
     return list(converted(models[0], tensors, own).items()), aliases
 
@@ -61,6 +65,15 @@ def base_of(saved: dict[str, Any], location: str) -> str:
     if not (name := saved.get("base_model_name_or_path")):
         raise ConfigError(f"init_from: the base is on the meta device, and {location} names none")
     return hub.recorded_base(name, cached_only=not location.startswith(hub.HUB))
+
+
+def note_base(model: Any, location: str) -> None:
+    """The config that a model was built from may name other weights than it has been given."""
+    config, on_hub = model.active_peft_config, location.startswith(hub.HUB)
+    name, _, revision = (
+        location.removeprefix(hub.HUB).partition("@") if on_hub else (location, "", "")
+    )
+    config.base_model_name_or_path, config.revision = name, revision or None
 
 
 def check_base_can_come_later(model: Any) -> None:

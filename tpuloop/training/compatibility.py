@@ -80,6 +80,8 @@ def review(
     if training and "data.train" not in fresh:
         problems = itertools.chain(_position_problems(saved, state, changes), problems)
     for problem in problems:
+        if not training:
+            raise ConfigError(f"{checkpoint.url} is not of the job in this config: {problem}")
         raise refusal(checkpoint, problem)
 
     changes = [c for c in changes if c.key not in _UNREPORTED and not _was_not_recorded(c)]

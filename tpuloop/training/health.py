@@ -3,9 +3,12 @@
 All steps are looked at before a save. So where a run stops does not depend on any interval.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from tpuloop.errors import Error
 from tpuloop.state import State
@@ -31,6 +34,19 @@ class Vitals(NamedTuple):
             for each in scalars.losses
         ]
         return cls(step, position, losses or [(scalars.logged.get("loss", 0), None)], scalars.facts)
+
+    def tensors(self) -> list[Tensor]:
+        values = itertools.chain(*self.losses, self.facts.values())
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def filled(self, numbers: Iterator[float]) -> "Vitals":
+        """With the next of `numbers` in place of each of its `tensors`."""
+
+        def number(value: Any) -> Any:
+            return next(numbers) if isinstance(value, Tensor) else value
+
+        losses = [(number(loss), number(weight)) for loss, weight in self.losses]
+        return Vitals(*self[:2], losses, {k: number(v) for k, v in self.facts.items()})
 
 
 class Health:

@@ -32,6 +32,7 @@ class ModelStart:
         # A checkpoint without its frozen weights needs them from where they first came.
         about = saved.outline(saved.manifest.entries["model"].about) if saved else None
         partial = bool(about and about.get("frozen"))
+        self._saved = saved
         self._all_is_saved = saved is not None and not partial
         self._needs_sums = partial or not config.checkpoint.frozen
 
@@ -39,6 +40,8 @@ class ModelStart:
         config, model, offered = self._config, self._state.model, {}
         if config.init_from and not self._all_is_saved:
             offered = init_from(model, config, self._say)
+        elif config.init_from and self._saved:
+            hf.recall_origin(model, self._saved)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if self._needs_sums and not parameter.is_meta:  # while whole, so any layout agrees
                 self._state.checksums[name] = _checksum(parameter)

@@ -172,11 +172,12 @@ class Stepper:
 
     def read(self) -> dict[str, float]:
         """The latest step's scalars, over all ranks. Raises if any step so far has diverged."""
-        packed, self._unread = pack((self.scalars, self._rate, self._unread)), []
-        numbers: list[Any] = [float(each) for each in self._backend.device.read(packed.tensors)]
-        scalars, rates, vitals = zip(
-            *self._backend.group.all_gather(packed.outline.fill(numbers)), strict=True
-        )
+        packed, unread, self._unread = pack((self.scalars, self._rate)), self._unread, []
+        tensors = packed.tensors + [tensor for vitals in unread for tensor in vitals.tensors()]
+        numbers: Any = iter(self._backend.device.read_numbers(tensors))
+        latest = packed.outline.fill([next(numbers) for _ in packed.tensors])
+        own = *latest, [each.filled(numbers) for each in unread]
+        scalars, rates, vitals = zip(*self._backend.group.all_gather(own), strict=True)
         for ranks in zip(*vitals, strict=True):
             self._health.check(ranks)
         values = combine(scalars, self.accumulate, rates[0], self._warn)

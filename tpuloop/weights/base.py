@@ -1,8 +1,9 @@
 """Find again the frozen weights that `checkpoint.frozen: false` left out of a checkpoint."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,11 @@ from tpuloop.checkpoint.deferred import cast, deferred, loaded
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.slices import raw
-from tpuloop.errors import ConfigError
+from tpuloop.errors import ConfigError, some
 from tpuloop.hf import hub
-from tpuloop.hf.configs import ADAPTER_CONFIG
+from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES
+from tpuloop.hf.merge import trained_model
+from tpuloop.process import warn
 from tpuloop.weights.init_from import best_match
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -53,6 +56,28 @@ def with_base(
         return by_tensor.setdefault(id(own[name]), alone)
 
     return get
+
+
+def check_base_is_whole(files: dict[str, bytes], names: Collection[str]) -> None:
+    """Warn if an adapter's base, where it is at hand, lacks weights that the run left frozen."""
+    base = json.loads(files.get(ADAPTER_CONFIG, b"{}")).get("base_model_name_or_path")
+    if not base or ADAPTER_NAMES not in files:
+        return
+    with contextlib.suppress(ConfigError):  # the adapter can be written without this look
+        location, model = (
+            hub.recorded_base(base, cached_only=True),
+            trained_model(files, list(names)),
+        )
+        match = best_match(model, location, "", [], want_base=True)
+        held = {
+            match.aliases.get(name) for name in json.loads(files[ADAPTER_NAMES])["names"].values()
+        }
+        if drawn := [match.aliases[n] for n in match.missing if match.aliases[n] not in held]:
+            warn(
+                f"{base} lacks {some(drawn)}, and an adapter does not hold frozen weights, so each "
+                "load draws them at random, and scores worse. Use --merge on a checkpoint with "
+                "checkpoint.frozen: true, or train with their modules under modules_to_save."
+            )
 
 
 def _base_of(checkpoint: Checkpoint, model: nn.Module) -> tuple[str, dict[str, Tensor]]:

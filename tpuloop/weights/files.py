@@ -72,7 +72,7 @@ def _read_folder(storage: Storage) -> Values:
             return [value for shard in sorted(shards) for value in _read_file(storage, shard)]
     raise NoWeights(
         f"init_from: {storage.root} is not a weight file, a tpuloop run with a checkpoint, or a "
-        f"folder with {' or '.join(_WEIGHT_FILES)}"
+        f"folder with {' or '.join(_WEIGHT_FILES)}. A model on the hub is named hf://org/name."
     )
 
 

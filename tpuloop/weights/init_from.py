@@ -1,9 +1,10 @@
 """`init_from`: put weights from elsewhere into a model that has just been built."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from tpuloop.checkpoint.run_folder import RunFolder
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config
 from tpuloop.errors import ConfigError, some
-from tpuloop.hf import hub, sources
+from tpuloop.hf import configs, hub, sources
 from tpuloop.hf.models import has_adapters
 from tpuloop.weights import files
 from tpuloop.weights.matching import Match, is_under, same
@@ -35,8 +36,11 @@ def init_from(model: nn.Module, config: Config, say: Say) -> dict[str, Tensor]:
             of_base = best_match(model, base, "", config.init_skip, want_base=True)
             of_base.missing = [name for name in of_base.missing if name not in match.taken]
             later = _load(model, of_base, say)
+            sources.note_base(model, match.settings["base_model_name_or_path"])
     elif has_adapters(model) and len(match.aliases) < len(match.own):
         sources.check_base_can_come_later(model)
+        sources.note_base(model, location)
+    configs.take_generation_config(model, location)
     return later | _load(model, match, say)
 
 
@@ -75,17 +79,31 @@ def _matches(
         if want_base or not files.read_adapter(path):
             raise
         if not has_adapters(model):
-            raise ConfigError(
-                f"init_from: {location} is a PEFT adapter, and the model has none. Wrap the model "
-                "with get_peft_model, or merge the adapter into its base first."
-            ) from None
+            _refuse_adapter(model, location)
     else:
+        only_adapters = values and all(
+            re.search(r"\.(lora_|modules_to_save)", n) for n, _ in values
+        )
+        if only_adapters and not (has_adapters(model) and files.read_adapter(path)):
+            yield partial(_refuse_adapter, model, location)  # unless one of the next fits
         yield partial(Match, location, values, own, {name: name for name in own}, prefix, skip)
         if as_base := sources.as_saved_by_transformers(model, values, prefix):
             yield partial(Match, location, as_base[0], own, as_base[1], prefix, skip)
     if has_adapters(model) and not want_base and (adapter := files.read_adapter(path)):
         (values, settings), aliases = adapter, sources.adapter_aliases(model)
         yield partial(_AdapterMatch, settings, location, values, own, aliases, "", skip)
+
+
+def _refuse_adapter(model: nn.Module, location: str) -> NoReturn:
+    if has_adapters(model):
+        raise ConfigError(
+            f"init_from: {location} has adapters without their base. Use the folder from: "
+            f"tpuloop export {location} OUT"
+        )
+    raise ConfigError(
+        f"init_from: {location} is a PEFT adapter, and the model has none. Wrap the model with "
+        "get_peft_model, or merge the adapter into its base first."
+    ) from None
 
 
 def _load(model: nn.Module, match: Match, say: Say) -> dict[str, Tensor]:

@@ -28,6 +28,11 @@ def compiles() -> int:
     return metrics.counter_value("UncachedCompile") or 0
 
 
+def tensors_made() -> int:
+    """Any operation makes one, in place or not."""
+    return metrics.counter_value("CreateXlaTensor") or 0
+
+
 def read() -> Counts:
     names = metrics.counter_names()
     on_host = {name: metrics.counter_value(name) for name in names if name.startswith("aten::")}

@@ -31,6 +31,8 @@ class XlaDevice(Device):
         super().__init__(torch_xla.device(index), f"XLA ({xr.device_type()})")
         self._hosts = hosts or Group()
         self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
+        self._name = str(self.torch_device)
+        self._idle_at: int | None = None  # the count of tensors when nothing was left to run
         if xr.device_type() == "TPU":
             self.chip = f"TPU {''.join(tpu.generations()[:1])}"
         mend_attention()
@@ -41,7 +43,10 @@ class XlaDevice(Device):
     def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         if not ahead:
             for tensors in batches:
-                yield list(xm.send_cpu_data_to_device(tensors, self.torch_device, sharding))
+                if sharding is None and all(tensor.is_cpu for tensor in tensors):
+                    yield private.send(tensors, self._name)  # the public call takes twice as long
+                else:
+                    yield list(xm.send_cpu_data_to_device(tensors, self.torch_device, sharding))
             return
         loader = MpDeviceLoader(
             batches,
@@ -62,7 +67,13 @@ class XlaDevice(Device):
     def generator_state(self) -> object:
         return xm.get_rng_state()
 
+    def note_idle(self) -> None:
+        """Nothing is left to run. Until a tensor is made, a sync after user code can be spared."""
+        self._idle_at = counters.tensors_made() if self._hosts.size == 1 else None
+
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
+        if exposed and self._idle_at == counters.tensors_made() and not private.has_step_closures():
+            return
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
         tensors = [*exposed(), *self._graph_inputs] if exposed else []
         copies = private.plain_copies([tensor for tensor in tensors if not tensor.is_cpu])

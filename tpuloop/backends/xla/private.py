@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
@@ -47,6 +48,12 @@ def has_compile_cache() -> bool:
     return bool(_XLAC._xla_computation_cache_is_initialized())
 
 
+def has_step_closures() -> bool:
+    """Those of `xm.add_step_closure`, which wait for a sync."""
+    context = vars(xm._get_device_context())
+    return bool(context.get("step_closures") or context.get("async_step_closures"))
+
+
 def close_loader(loader: Any) -> None:
     """End an MpDeviceLoader's threads."""
     if loader._parallel_loader is not None:
@@ -54,6 +61,11 @@ def close_loader(loader: Any) -> None:
 
 
 # Tensors and their shards
+
+
+def send(tensors: list[Tensor], device: str) -> list[Tensor]:
+    """Host tensors, all at once, and each to a buffer of its own."""
+    return _XLAC._xla_tensors_from_aten(tensors, [device] * len(tensors), None) if tensors else []
 
 
 def fetch(tensors: list[Tensor]) -> list[Tensor]:

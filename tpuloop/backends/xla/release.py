@@ -23,6 +23,7 @@ _xla_warm_up_cache
 """
 PRIVATE_NAMES = [
     *(f"_XLAC.{name}" for name in _NATIVE.split()),
+    "core.xla_model._get_device_context",
     "_internal.tpu.discover_master_worker_ip",
     "_internal.pjrt.initialize_multiprocess",
     "_internal.tpu.num_available_chips",

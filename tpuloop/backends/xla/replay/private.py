@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch_xla import _XLAC
 
+from tpuloop.backends.xla.private import send
+
 
 def tensor_id(tensor: Tensor) -> int:
     return _XLAC._xla_get_tensor_id(tensor)
@@ -58,7 +60,5 @@ def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -
 def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     """Send those that are on the host, all at once, and each to a buffer of its own."""
     on_host = [tensor for tensor in tensors if tensor.is_cpu]
-    if not on_host:
-        return list(tensors)
-    sent = iter(_XLAC._xla_tensors_from_aten(on_host, [str(device)] * len(on_host), None))
+    sent = iter(send(on_host, str(device)))
     return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]

@@ -82,6 +82,8 @@ class ReplayedUpdate:
         else:
             self._stepper.scalars = self._accumulate(micro_batches)
         self._outside[:] = self._cache.outside()
+        if not self.needs_sync:
+            self._device.note_idle()
         if self._state.step + 1 == self._state.total_steps:
             self._cache.confirm()  # for the other kinds of batch, before any hook
 
@@ -188,7 +190,7 @@ class ReplayedUpdate:
         """
         stepper = self._stepper
         optimizers = self._state.optimizers.values() if taken is None else ()
-        coming = [OptimizerStep(each, bool(self._skipper)) for each in optimizers]
+        coming = [self._coming_step(each) for each in optimizers]
         tensors, modes = self._tensors_and_modes(coming)
         count, traced = len(given.tensors), False
 
@@ -225,6 +227,10 @@ class ReplayedUpdate:
                 coming[number].advance(parameters)
         return outline.fill(results)
 
+    def _coming_step(self, optimizer: Optimizer) -> OptimizerStep:
+        """Hooks of the step may thaw a parameter in mid-step, or give a frozen one a gradient."""
+        return OptimizerStep(optimizer, bool(self._skipper), not self._stepper.hooks.is_plain())
+
     def _apply_step(self, step: OptimizerStep, numbers: Tensor) -> dict[int, Any]:
         return step.apply(numbers, self._skipper and self._skipper.goes_ahead)
 
@@ -237,8 +243,7 @@ class ReplayedUpdate:
             if not self._skipper or self._device.read_flag(self._skipper.goes_ahead):
                 optimizer.step()
             return ()
-        selects = bool(self._skipper)
-        step = OptimizerStep(optimizer, selects)
+        step = self._coming_step(optimizer)
         if (step.numbers, step.key) != (expected.numbers, expected.key):
             self._effects.objections.append("it steps an optimizer twice, or changes its settings")
             numbers = torch.tensor(step.numbers).to(self._device.torch_device)
@@ -246,7 +251,7 @@ class ReplayedUpdate:
         parameters = tuple(operands)
         step.keep_new_state(operands)
         step.advance(parameters)
-        self._cache.one_off |= len(OptimizerStep(optimizer, selects).tensors) > len(step.tensors)
+        self._cache.one_off |= len(self._coming_step(optimizer).tensors) > len(step.tensors)
         return parameters
 
     def _tensors_and_modes(self, coming: list[OptimizerStep]) -> tuple[list[Tensor], Hashable]:
