@@ -4,35 +4,35 @@ import statistics
 
 from steps import race, ratio
 
+DATA = {"dropout": "a TensorDataset", "own": "a dataset of one's own"}
+
+
+def with_hooks(workload, data):
+    hooks = {"usual_steps": "steps()", "usual_after_step": "after_step"}
+    times = race(workload, "xla", ["hand_logged", "usual_traced", "usual_refused", *hooks])
+    hand, traced = times["hand_logged"], times["usual_traced"]
+    for name, hook in hooks.items():
+        yield (
+            f"XLA speed replayed, {hook}, {data}",
+            "hand-written",
+            ratio(hand, times[name]),
+            ">=",
+            6,
+        )
+    yield f"XLA time traced, {data}", "hand-written", ratio(traced, hand), "<=", 1.05
+    refused = ratio(times["usual_refused"], traced)
+    yield f"XLA time once replay is refused, {data}", "traced", refused, "<=", 1.05
+
+    times = race(workload, "cpu", ["hand_logged", "usual_traced"])
+    slower = ratio(times["usual_traced"], times["hand_logged"])
+    yield f"CPU time, {data}", "hand-written", slower, "<=", 1.2
+
 
 def measure():
-    hooks = ["usual_steps", "usual_after_step"]
-    names = ["hand_logged", "usual_traced", "usual_refused", *hooks]
-    times = race("dropout", "xla", names)
-    for name in hooks:
-        what = f"XLA speed with compile, dropout MLP, {name.removeprefix('usual_')}"
-        yield what, "hand-written", ratio(times["hand_logged"], times[name]), ">=", 6
-    traced = times["usual_traced"]
-    yield (
-        "XLA time traced, dropout MLP",
-        "hand-written",
-        ratio(traced, times["hand_logged"]),
-        "<=",
-        1.05,
-    )
-    yield (
-        "XLA time once replay is refused",
-        "traced",
-        ratio(times["usual_refused"], traced),
-        "<=",
-        1.05,
-    )
+    for workload, data in DATA.items():
+        yield from with_hooks(workload, data)
 
-    times = race("dropout", "cpu", ["hand_logged", "usual_traced"])
-    slower = ratio(times["usual_traced"], times["hand_logged"])
-    yield "CPU time, dropout MLP", "hand-written", slower, "<=", 1.2
-
-    for workload in ("dropout", "jpeg"):
+    for workload in ("own", "jpeg"):
         counts = [f"workers_{count}" for count in (0, 1, 2, 4)]
         times = race(workload, "xla", ["workers_default", *counts])
         best = min(counts, key=lambda name: statistics.median(times[name]))
@@ -41,11 +41,14 @@ def measure():
 
     times = race("llama", "xla", ["trainer", "tpuloop_compiled"])
     speed = ratio(times["trainer"], times["tpuloop_compiled"])
-    yield "XLA speed with compile, Llama with LoRA", "Trainer", speed, ">=", 5
+    yield "XLA speed replayed, Llama with LoRA", "Trainer", speed, ">=", 5
 
-    times = race(
-        "few", "xla", ["tpuloop_compiled", "tpuloop_compiled:many", "tpuloop_compiled:frozen"]
-    )
-    for name, target in (("many", 10), ("frozen", None)):
-        slower = ratio(times[f"tpuloop_compiled:{name}"], times["tpuloop_compiled"])
-        yield f"time of a replayed step with 10x the tensors, {name}", "few", slower, "<=", target
+    targets = {
+        "tpuloop_compiled:many": 10,
+        "tpuloop_compiled:frozen": None,
+        "graph_alone:many": None,
+    }
+    times = race("few", "xla", ["tpuloop_compiled", "graph_alone", *targets])
+    for name, target in targets.items():
+        slower = ratio(times[name], times[name.partition(":")[0]])
+        yield f"time of a step with 10x the tensors, {name}", "few", slower, "<=", target

@@ -305,3 +305,13 @@ def test_on_the_cpu_it_means_torch_compile_with_a_cache_that_lasts():
     assert losses() == pytest.approx(losses("eager"), abs=1e-4)
     assert rows()[0]["train/logit"] == pytest.approx(rows("eager")[0]["train/logit"] + 1, abs=1e-5)
     assert os.listdir("cache")
+
+
+@pytest.mark.xla
+def test_a_hook_that_only_adds_a_step_closure_has_it_run_under_replay():
+    Path("closing.py").write_text(
+        "import jobs, torch_xla.core.xla_model as xm\nclass Job(jobs.Job):\n"
+        "    def after_step(self): xm.add_step_closure(lambda: print('at', self.state.step))"
+    )
+    out = cli("train", job(engine="closing.Job", device="xla", train__compile=True)).ok().out
+    assert all(f"at {step}\n" in out for step in range(1, 13))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_FETCH_BYTES = 8 * 2**20
+_FETCH_BYTES = 2**20
 
 
 class Box(NamedTuple):
@@ -59,14 +59,17 @@ class HostCopier:
     def copy(
         self, tensors: Sequence[Tensor], fetch: Callable[[list[Tensor]], list[Tensor]] = list
     ) -> list[Tensor]:
+        """`fetch` brings a few tensors to where they can be copied from."""
         del self._buffers[len(tensors) :]
-        for number, tensor in enumerate(each for few in _groups(tensors) for each in fetch(few)):
+        for number, tensor in enumerate(tensors):  # all first, or fetches would leave holes between
             if number == len(self._buffers):
                 self._buffers.append(torch.empty(0))
             buffer = self._buffers[number]
             if buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
                 self._buffers[number] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            self._buffers[number].copy_(tensor.detach())
+        fetched = (each for few in _groups(tensors) for each in fetch(few))
+        for buffer, tensor in zip(self._buffers, fetched, strict=True):
+            buffer.copy_(tensor.detach())
         return list(self._buffers)
 
 
