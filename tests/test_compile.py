@@ -4,6 +4,7 @@ import copy
 import os
 import random
 import signal
+from pathlib import Path
 
 import jobs
 import numpy as np

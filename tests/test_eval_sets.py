@@ -50,6 +50,7 @@ def test_text_stays_text_everywhere(capsys):
 
 
 def test_tensorboard_and_plot_take_text():
+    pytest.importorskip("matplotlib")
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     Wordy(config(**SETS, log__to=["tensorboard"])).fit()
     last = events.EventAccumulator("run/tensorboard").Reload().Tensors("eval/few/sample")[-1]

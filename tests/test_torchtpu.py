@@ -27,6 +27,7 @@ from harness import (
     job,
     losses,
     python,
+    rows,
     saved_steps,
     start,
     tpu_host,
@@ -300,3 +301,14 @@ def test_a_run_moves_between_torch_xla_and_torchtpu():
 def test_a_tpu_without_libtpu_is_refused():
     script = "import os, harness; del os.environ['TPU_LIBRARY_PATH']; harness.fit(device='auto')"
     assert "TorchTPU finds no libtpu" in python("-c", f"import torch; {script}", env=tpu_host()).err
+
+
+@pytest.mark.parametrize(
+    "setting", ["train.compile=false", "train.compile=true", "train.precision=bf16"]
+)
+def test_batch_norm_keeps_the_statistics_that_it_keeps_on_the_cpu(setting):
+    name = job(model__norm=True, model__dropout=0.0, train__steps=2, optimizer__lr=1e-4)
+    cli("train", name, "run_dir=cpu").ok()
+    cli("train", name, "device=tpu", setting, env=tpu_host()).ok()
+    assert_same(tpuloop.load("run")["model"], tpuloop.load("cpu")["model"], rtol=0, atol=2e-3)
+    assert rows()[-1] == pytest.approx(rows("cpu")[-1], rel=0.02)

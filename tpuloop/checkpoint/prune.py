@@ -121,8 +121,8 @@ class Pruner:
         """Those that this run wrote. The others are never deleted, and count for nothing."""
         if unread := [name for name in names if name not in self._facts]:
             recorded = set(self._folder.recorded() or [])
-            facts = self._storage.map(lambda name: self._read(name, name in recorded), unread)
-            self._facts.update(zip(unread, facts, strict=True))
+            read = self._storage.map(lambda name: self._read(name, name in recorded), unread)
+            self._facts.update(zip(unread, read, strict=True))
         return {name: facts for name in names if (facts := self._facts[name])}
 
     def _read(self, name: Name, on_record: bool) -> Facts | None:

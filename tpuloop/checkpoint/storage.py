@@ -79,9 +79,11 @@ class Storage(Protocol):
 
     def remove_bare_folder(self, folder: str) -> None:
         """A hierarchical bucket keeps a folder when its last file has gone."""
+        return
 
     def abort_uploads(self, prefix: str) -> None:
         """Those that a kill has left unfinished, which S3 would bill for ever."""
+        return
 
     def is_link(self, path: str) -> bool:
         return False

@@ -12,6 +12,7 @@ from tpuloop.backends.layout import Layout
 from tpuloop.backends.replicated import Replicated
 from tpuloop.backends.torchtpu import private
 from tpuloop.backends.torchtpu.autocast import mend_layer_norm
+from tpuloop.backends.torchtpu.batch_norm import mend_batch_norm
 from tpuloop.backends.torchtpu.device import TorchTpuDevice
 from tpuloop.backends.torchtpu.topology import pod_topology
 from tpuloop.distributed.group import PATIENCE, Group
@@ -42,6 +43,7 @@ def launch_environment(count: int) -> dict[str, str]:
 def open_torchtpu(shard: bool, group: Group) -> Layout:
     _check_installation()
     mend_layer_norm()
+    mend_batch_norm()
     if group.size == 1:
         _open_alone()
         return Layout(TorchTpuDevice(), group)
