@@ -206,7 +206,7 @@ def test_a_slow_upload_that_moves_is_no_stall_and_a_late_outage_in_it_is_retried
     child = train(bucket, *LARGE, "model.width=15000", "parallel.timeout_s=3")
     child.wait_for(lambda: "Trying again" in child.text("err"))
     bucket.down = False
-    assert re.search(r"Saving step 3: .* of 1.80MB", child.wait().ok().out)
+    assert re.search(r"Saving step 3: [1-9].* of 1\.8.MB, .* left", child.wait().ok().out)
 
 
 @ONLY_S3

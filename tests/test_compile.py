@@ -316,3 +316,22 @@ def test_a_hook_that_only_adds_a_step_closure_has_it_run_under_replay():
     )
     out = cli("train", job(engine="closing.Job", device="xla", train__compile=True)).ok().out
     assert all(f"at {step}\n" in out for step in range(1, 13))
+
+
+class Copying(jobs.Job):
+    def build_model(self):
+        return torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(3)))
+
+    def after_step(self):
+        first, second, third = self.state.model
+        if self.state.step == 6:
+            second.load_state_dict(first.state_dict())
+        if self.state.step == 8:
+            third.weight.data = third.weight.data.t().contiguous()
+
+
+def test_a_hook_may_copy_one_weight_to_another_or_transpose_it_under_replay():
+    name = job(engine="test_compile.Copying", device="xla", data__eval=None)
+    cli("train", name, "run_dir=cpu", "device=cpu").ok()
+    cli("train", name, "train.compile=true").ok()
+    assert_same(tpuloop.load("run")["model"], tpuloop.load("cpu")["model"], rtol=0, atol=1e-5)

@@ -8,7 +8,7 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from harness import assert_same, checkpoints, cli, fit, job, rows, saved_steps
+from harness import assert_same, checkpoints, cli, fit, job, on_ranks, rows, saved_steps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -120,3 +120,17 @@ def test_mounts_that_are_not_disks_are_named():
     assert "gs://bucket/run" in trap_of(Path("/mnt/my b/run"), table)
     assert "uploads in the background" in trap_of(Path("/content/drive/MyDrive/run"), table)
     assert trap_of(Path("/content/drive/tmp/run"), table) is trap_of(Path("/mnt/my"), table) is None
+
+
+class Odd(jobs.Net):
+    def __init__(self):
+        super().__init__(width=6000)
+        self.register_buffer("codes", torch.arange(3, dtype=torch.int16))
+        self.register_buffer("scales", torch.ones(3).to(torch.float8_e4m3fn))
+
+
+def test_replicas_share_the_writing_on_a_disk_and_take_buffers_of_any_type():
+    on_ranks(2, "train", job(model={"_target_": "test_scale.Odd"}, train__steps=2)).ok()
+    sizes = [path.stat().st_size for path in checkpoints()[-1].glob("rank-*")]
+    assert len(sizes) == 2 and min(sizes) > 0.35 * sum(sizes)
+    assert tpuloop.load("run")["model"]["codes"].tolist() == [0, 1, 2]

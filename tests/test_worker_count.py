@@ -29,7 +29,7 @@ def after_steps(count, making_s, waited_s, limit=16):
         (None, 0.0005, 1, 16, 0, None),
         (None, 0.05, 0, 16, 2, "Raise"),
         (None, 0.05, 1, 16, 6, "More workers help only"),
-        (None, 0.05, 1, 1, 2, "More workers help only"),  # a stream
+        (None, 0.05, 1, 1, 2, "One worker reads a stream"),
         (2, 0.0005, 1, 16, 2, "set data.workers: 0"),
         (2, 0.05, 1, 16, 2, "Raise data.workers (now 2)"),
         (0, 0.05, 1, 16, 0, "Raise data.workers (now 0)"),

@@ -65,7 +65,8 @@ class Replicated(Layout):
                 buffer.copy_(values)
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
-        dist.broadcast(tensor, 0, group=self._group_for(tensor))
+        sent = tensor.view(torch.uint8) if tensor.is_cpu else tensor  # gloo lacks some types
+        dist.broadcast(sent, 0, group=self._group_for(tensor))
         return tensor
 
     def _group_for(self, tensor: Tensor) -> "dist.ProcessGroup | None":

@@ -6,8 +6,10 @@ import itertools
 import math
 import os
 import socket
+import struct
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ _STREAMS = 16
 _RANGE = 8 * 2**20  # read by one request
 _LARGEST_PUT = 64 * 2**20
 _MOST_PARTS = 9000  # S3 takes 10,000
-_TCP_BYTES = slice(120, 136)  # those acknowledged and received, in Linux's tcp_info
+_TCP_BYTES_AT = 120  # those acknowledged and received, in Linux's tcp_info
 
 if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiting on a dead thread
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
@@ -41,6 +43,7 @@ class Bucket(Storage):
         self._patience_s = patience_s
         self._slots = threading.Semaphore(_STREAMS)
         self._answered = self._warned = -math.inf  # when each last happened
+        self._wire, self._counts = 0, weakref.WeakKeyDictionary[Any, int]()
         try:
             self._fs = _client(scheme, os.getpid())
         except ImportError:
@@ -111,15 +114,17 @@ class Bucket(Storage):
                 which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
                 self._fs.call_s3("abort_multipart_upload", Bucket=bucket, **which)
 
-    def pulse(self) -> object:
-        """The kernel's count for each connection, since neither client reports inside a request."""
-        counts = []
+    def on_the_wire(self) -> int:
+        """By the kernel's count for each connection: neither client reports inside a request."""
         with contextlib.suppress(AttributeError, RuntimeError):  # not Linux, or one has just closed
             for transport in tuple(self._fs.loop._transports.values()):
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, struct.error):
                     get = transport.get_extra_info("socket").getsockopt
-                    counts.append(get(socket.IPPROTO_TCP, socket.TCP_INFO, 256)[_TCP_BYTES])
-        return self.moved, counts
+                    info = get(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                    count = sum(struct.unpack_from("QQ", info, _TCP_BYTES_AT))
+                    self._wire += count - self._counts.get(transport, 0)
+                    self._counts[transport] = count
+        return self._wire
 
     def _stream(self, url: str, chunks: Sequence[Bytes]) -> None:
         size = getattr(chunks, "nbytes", 0)

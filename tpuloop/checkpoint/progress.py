@@ -21,16 +21,17 @@ class Watcher(NamedTuple):
     @contextlib.contextmanager
     def watching(self, storage: Storage, what: str, total: int) -> Iterator[None]:
         """`total` is about the bytes that this process will move."""
-        done, began, before = threading.Event(), time.monotonic(), storage.moved
+        done, began = threading.Event(), time.monotonic()
+        files, wire = storage.moved, storage.on_the_wire()
 
         def watch() -> None:
-            pulse, line_at = None, FIRST_LINE_S
+            moved, line_at = (0, 0), FIRST_LINE_S
             while not done.wait(_POLL_S):
-                if pulse != (pulse := storage.pulse()):
+                if moved != (moved := (storage.moved - files, storage.on_the_wire() - wire)):
                     self.on_life()
                 if (seconds := time.monotonic() - began) > line_at:
                     line_at = seconds + LINE_EVERY_S
-                    self.say(f"{what}: {_pace(storage.moved - before, total, seconds)}")
+                    self.say(f"{what}: {_pace(max(moved), total, seconds)}")
 
         threading.Thread(target=watch, name="tpuloop-progress", daemon=True).start()
         try:

@@ -47,8 +47,8 @@ class Storage(Protocol):
                 pool.shutdown(cancel_futures=True)
         return [future.result() for future in futures]
 
-    def pulse(self) -> object:
-        """Changes whenever bytes move."""
+    def on_the_wire(self) -> int:
+        """Like `moved`, with the transfers in flight. It may miss what moved between two calls."""
         return self.moved
 
     def url(self, path: str = "") -> str:

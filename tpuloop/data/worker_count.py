@@ -54,6 +54,8 @@ class WorkerCount:
         """For a loop that mostly waits for data. None if there is nothing to gain."""
         if self._are_cheap():
             return "Samples are cheap, so set data.workers: 0." if self.count else None
+        if self.count >= self._limit == 1:
+            return "One worker reads a stream: decode in parallel inside it, or split it by rank."
         if self.count < min(self._limit, max(_cores(), 1)):
             return f"Raise data.workers (now {self.count}), or make samples cheaper to load."
         return "Make samples cheaper to load. More workers help only if loading waits on a network."

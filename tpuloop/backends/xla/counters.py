@@ -28,9 +28,10 @@ def compiles() -> int:
     return metrics.counter_value("UncachedCompile") or 0
 
 
-def tensors_made() -> int:
-    """Any operation makes one, in place or not."""
-    return metrics.counter_value("CreateXlaTensor") or 0
+def activity() -> int:
+    """Any operation makes a tensor, or changes one in place, or copies into one."""
+    names = "CreateXlaTensor", "xla::_propagate_xla_data", "xla::_copy_from"
+    return sum([metrics.counter_value(name) or 0 for name in names])
 
 
 def read() -> Counts:

@@ -32,7 +32,7 @@ class XlaDevice(Device):
         self._hosts = hosts or Group()
         self._graph_inputs: list[Tensor] = []  # what replay passes to graphs from outside State
         self._name = str(self.torch_device)
-        self._idle_at: int | None = None  # the count of tensors when nothing was left to run
+        self._idle_at: int | None = None  # XLA's activity when nothing was left to run
         if xr.device_type() == "TPU":
             self.chip = f"TPU {''.join(tpu.generations()[:1])}"
         mend_attention()
@@ -68,11 +68,11 @@ class XlaDevice(Device):
         return xm.get_rng_state()
 
     def note_idle(self) -> None:
-        """Nothing is left to run. Until a tensor is made, a sync after user code can be spared."""
-        self._idle_at = counters.tensors_made() if self._hosts.size == 1 else None
+        """Nothing is left to run. Until an operation comes, user code needs no sync after it."""
+        self._idle_at = counters.activity() if self._hosts.size == 1 else None
 
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
-        if exposed and self._idle_at == counters.tensors_made() and not private.has_step_closures():
+        if exposed and self._idle_at == counters.activity() and not private.has_step_closures():
             return
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
         tensors = [*exposed(), *self._graph_inputs] if exposed else []

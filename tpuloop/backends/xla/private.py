@@ -1,7 +1,7 @@
 """Calls to torch_xla's private API. Replay has its own, and release.py lists them all."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -166,9 +166,15 @@ def is_pending(tensor: Tensor) -> bool:
     return are_pending([tensor])[0]
 
 
-def overwrite(tensors: Iterable[Tensor], values: Iterable[Tensor]) -> None:
+def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=False):
         _XLAC._replace_xla_tensor(tensor, value)
         # Without these, views such as state_dict()'s would go on showing the old values.
         torch._functionalize_commit_update(tensor)
         torch._functionalize_sync(tensor)
+    if any(pending := are_pending(tensors)):
+        for tensor, value, waits in zip(tensors, values, pending, strict=False):
+            if (
+                waits and not tensor._is_view()
+            ):  # its `.data` was set to a view, such as a transpose
+                tensor.data = value
