@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 ROUNDS, TURN_S, WARM_UP_STEPS = 21, 0.4, 8
@@ -50,8 +51,11 @@ class Contender:
         self.errors.close()
 
 
-def race(workload, device, names):
-    """Seconds a step in each round, by trainer. One that will not run is reported and left out."""
+def race(workload, device, names, ahead=0):
+    """Seconds a step in each round, by trainer. One that will not run is reported and left out.
+
+    Workers make batches between turns. Each turn first uses up `ahead` of those, untimed.
+    """
     with contextlib.ExitStack() as stack:
         running = {}
         for name in names:
@@ -62,9 +66,12 @@ def race(workload, device, names):
             except ChildProcessError as error:
                 print(f"{name} would not run {workload} on {device}: {error}")
         times = {name: [] for name in running}
-        for _ in range(ROUNDS):
+        for _ in range(ROUNDS // 3 if ahead else ROUNDS):
             for name, contender in running.items():
-                times[name].append(contender.turn(contender.steps))
+                if ahead:
+                    time.sleep(TURN_S)  # for the last one's workers to come to rest
+                    contender.turn(ahead)
+                times[name].append(contender.turn(max(contender.steps, ahead)))
     shown = ", ".join(f"{name} {statistics.median(t) * 1e3:.3g}" for name, t in times.items())
     print(f"ms a step, {workload} on {device}: {shown}", flush=True)
     return times

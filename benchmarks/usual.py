@@ -34,7 +34,7 @@ def measure():
 
     for workload in ("own", "jpeg"):
         counts = [f"workers_{count}" for count in (0, 1, 2, 4)]
-        times = race(workload, "xla", ["workers_default", *counts])
+        times = race(workload, "xla", ["workers_default", *counts], ahead=20)
         best = min(counts, key=lambda name: statistics.median(times[name]))
         speed = ratio(times[best], times["workers_default"])
         yield f"XLA speed with default workers, {workload}", f"the best ({best})", speed, ">=", 0.9

@@ -273,11 +273,11 @@ def test_whether_a_run_survives_does_not_depend_on_what_is_logged(every):
         Job(config(log__every_steps=every)).fit()
 
 
-def test_a_diverged_run_that_logs_nothing_stops_within_1000_steps():
+def test_a_diverged_run_that_logs_nothing_stops_within_100_steps():
     engine = tpuloop.Engine(config(**spoilt(2, train__steps=10**6, log__every_steps=10**6)))
     with pytest.raises(tpuloop.Error, match="at step 2,"):
         engine.fit()
-    assert engine.state.step == 1000
+    assert engine.state.step == 100
 
 
 def test_a_run_that_skips_all_the_time_stops_at_one_step_whatever_its_intervals():

@@ -107,7 +107,7 @@ class Engine:
         """Evaluate, agree and save. Returns whether another step follows."""
         config, state, checkpointer = self.config, self.state, self.__checkpointer
         checkpointer.check(state, self.__edits)
-        self.__stepper.catch_up()
+        self.__stepper.catch_up(self.__runner.needs_sync)
         if state.progress.eval_pending:
             self.__evaluate()
 

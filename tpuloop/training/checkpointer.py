@@ -173,7 +173,7 @@ class Checkpointer:
             self._candidates = Candidates(RunFolder(url, self._retry_s), [ITSELF], self._group)
 
     def restore(self, state: State, training: bool = True) -> None:
-        """Load the newest whole checkpoint, if there is one. It is verified before it is used."""
+        """Load the newest whole checkpoint, if there is one."""
         if self._candidates is None:
             return
         self._watchdog.phase(Phase.RESTORING, bounded=False)

@@ -73,7 +73,9 @@ def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
             for key in about["frozen"]:
                 del saved[key]
         on_host = _host_test(obj, saved, device_type)
-        found[name] = Item(saved, on_host, name in state.per_rank, about, _equality_test(name, obj))
+        found[name] = Item(
+            saved, on_host, name in state.per_rank, about, _equality_test(obj, state)
+        )
     return found
 
 
@@ -151,11 +153,12 @@ def _optimizer_state(optimizer: Optimizer) -> Any:
         optimizer.state = whole
 
 
-def _equality_test(name: str, obj: Any) -> Callable[[Tensor], bool]:
+def _equality_test(obj: Any, state: State) -> Callable[[Tensor], bool]:
     """What the loop keeps equal on all ranks. Of anything else, rank 0's is the one that counts."""
     if isinstance(obj, Optimizer):
-        return lambda _: True
-    return lambda tensor: name == "model" and isinstance(tensor, nn.Parameter)
+        trains_model = set(state.model.parameters()).issuperset(parameters_of(obj))
+        return lambda _: trains_model
+    return lambda tensor: obj is state.model and isinstance(tensor, nn.Parameter)
 
 
 def _host_test(obj: Any, saved: Any, device_type: str) -> Callable[[Tensor], bool]:

@@ -14,7 +14,6 @@ from tpuloop.errors import Error
 from tpuloop.state import State
 from tpuloop.training.scalars import Scalars
 
-MOST_UNREAD = 1000  # steps
 _MOST_SKIPS, _OF_STEPS = 90, 100
 _NAMED_SKIPS = 10  # in a launch; later ones are only counted
 
@@ -65,19 +64,12 @@ class Health:
 
     def check(self, ranks: Sequence[Vitals]) -> None:
         """Count a skipped step, and refuse a bad one that was not skipped."""
-        vitals, why = ranks[0], self._fault(ranks)
+        vitals, bad_loss, bad_norm = ranks[0], _bad_loss(ranks), _bad_norm(ranks[0])
         if vitals.facts.get("skipped"):
-            self._count_skip(vitals, why or "the gradients are far larger than of late")
-        elif why and not (self._is_scaled and "loss" not in why):  # fp16's scaler skips those
+            self._count_skip(vitals, bad_loss or bad_norm or "the gradient norm is a spike")
+        elif why := bad_loss or (not self._is_scaled and bad_norm):  # fp16's scaler skips those
             raise Error(self._diverged(vitals, why))
         self._previous = vitals
-
-    def _fault(self, ranks: Sequence[Vitals]) -> str | None:
-        for loss, weight in (pair for vitals in ranks for pair in vitals.losses):
-            if weight != 0 and not math.isfinite(loss * (weight or 1)):
-                return f"the loss is {loss * (weight or 1)}"
-        odd = [value for value in ranks[0].facts.values() if not math.isfinite(value)]
-        return f"the gradient norm is {odd[0]}" if odd else None
 
     def _diverged(self, vitals: Vitals, why: str) -> str:
         text = f"training has diverged: {why} at step {vitals.step}, "
@@ -107,3 +99,15 @@ class Health:
             last = " From here on, train/skipped counts them." * (self._named == _NAMED_SKIPS)
             samples = self._samples(vitals.position, 16)
             self._warn(f"step {step} is skipped: {why}, on {samples}.{last}")
+
+
+def _bad_loss(ranks: Sequence[Vitals]) -> str | None:
+    for loss, weight in (pair for vitals in ranks for pair in vitals.losses):
+        if weight != 0 and not math.isfinite(loss * (weight or 1)):
+            return f"the loss is {loss * (weight or 1)}"
+    return None
+
+
+def _bad_norm(vitals: Vitals) -> str | None:
+    odd = [value for value in vitals.facts.values() if not math.isfinite(value)]
+    return f"the gradient norm is {odd[0]}" if odd else None

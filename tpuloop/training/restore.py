@@ -37,7 +37,9 @@ _AT_ONCE = 2**21  # values are read together, for each of the storage's streams
 
 
 class Restore:
-    """Making one reads and verifies the checkpoint, on all ranks. `apply` then loads it."""
+    """Making one reads and verifies the checkpoint on all ranks, and may put the weights in place.
+    `apply` loads the rest.
+    """
 
     def __init__(
         self,

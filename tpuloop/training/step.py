@@ -17,7 +17,7 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import warn
 from tpuloop.state import State, parameters_of
-from tpuloop.training.health import MOST_UNREAD, Health, Vitals
+from tpuloop.training.health import Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
 from tpuloop.training.skip import Skipper
 from tpuloop.training.update_guard import UpdateGuard
@@ -185,9 +185,9 @@ class Stepper:
         values |= {k: v for k, v in (scalars[0].facts | counts).items() if k not in values}
         return {f"train/{name}": value for name, value in values.items()}
 
-    def catch_up(self) -> None:
-        """Read, if logs are so rare that the steps' scalars would pile up."""
-        if len(self._unread) >= MOST_UNREAD:
+    def catch_up(self, syncs: bool) -> None:
+        """Read, if logs are so rare that the steps' scalars pile up. XLA's syncs look at each."""
+        if len(self._unread) >= (100 if syncs else 1000):
             self.read()
 
     # The pieces of `run`. A device that compiles the step puts them together itself.
