@@ -87,7 +87,7 @@ class Engine:
                         backend.sync()  # XLA runs the step here
 
                 if policy.log_is_due(config.log, state):
-                    self.__log_step()  # the only wait for the device
+                    self.__log_step()  # waits for the device
                 if self.__evaluators and policy.is_due(config.eval, state):
                     state.progress.eval_pending = True
                 going = self.__between_steps()
