@@ -17,11 +17,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import tpuloop
 import tpuloop.cli
 
+PARAMS = ["data", "held_out", "lora", "frozen_dtype", "pack", "sample_tokens"]
+
 
 class Sft(tpuloop.Engine):
     def build_dataset(self, split):
         params, length = self.config.params, max(self.config.data.collate["lengths"])
         if split == "train":
+            if unknown := params.keys() - PARAMS:
+                raise tpuloop.ConfigError(f"params.{min(unknown)} is not one of {PARAMS}")
             name, _, revision = self.config.init_from.removeprefix("hf://").partition("@")
             try:
                 self.base = AutoConfig.from_pretrained(name, revision=revision or None)

@@ -217,6 +217,25 @@ def test_an_upload_that_has_stopped_is_a_stall(bucket):
 
 
 @ONLY_S3
+def test_a_datasets_reads_do_not_pass_for_a_saves_progress(bucket):
+    url = bucket.url
+
+    def moved():
+        import fsspec
+
+        storage = open_storage(url)
+        storage.replace("data", bytes(10**5))
+        before = storage.on_the_wire()
+        assert len(fsspec.url_to_fs(url)[0].cat_file(f"{url}/data")) == 10**5
+        by_dataset = storage.on_the_wire() - before
+        storage.read("data", 10**5)
+        return by_dataset, storage.on_the_wire() - before
+
+    by_dataset, by_us = isolated(moved, env=bucket.env)
+    assert by_dataset < 10**3 and by_us > 10**5
+
+
+@ONLY_S3
 @pytest.mark.parametrize("shard", [False, True])
 def test_ranks_share_the_writing(bucket, shard):
     settings = *LARGE, "model.dropout=0", f"parallel.shard={shard}"

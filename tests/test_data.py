@@ -244,6 +244,14 @@ def test_a_loss_that_handles_none_gets_it(capsys):
     assert Skips(values).fit().step == 2 and "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("outer", [[0, 9], [0, 1]])
+def test_a_bad_index_in_a_subset_names_its_sample(outer):
+    subset = torch.utils.data.Subset
+    data = subset(subset(torch.utils.data.TensorDataset(torch.zeros(3)), [0, 5]), outer)
+    with pytest.raises(tpuloop.Error, match="the dataset raised at index 1"):
+        tpuloop.Batches(data, 2)[0]
+
+
 def test_a_tensor_dataset_gives_the_batches_that_its_samples_make():
     class Slow(torch.utils.data.TensorDataset):
         pass

@@ -250,5 +250,6 @@ def test_sft_names_the_line_of_a_bad_row(sft):
         Path("chats.jsonl").write_text(f"{chat(1)}\n\n{row}\n")
         result = sft().wait()
         assert result.code == 2 and re.match(f"error: chats.jsonl, line 3: .*{why}", result.err)
+    assert "params.pakc is not one of" in sft("params.pakc=true").wait().err
     assert "should be a whole chat model" in sft("init_from=./nowhere").wait().err
     assert not Path("runs/sft/checkpoints").exists()

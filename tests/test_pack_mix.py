@@ -57,6 +57,19 @@ def test_a_million_documents_fill_their_rows_and_none_is_read():
     assert lengths.sum() / (len(packed) * 2048) > 0.999
 
 
+def test_the_rows_of_a_long_document_convert_each_token_once():
+    converted = []
+
+    class Counted(list):
+        def __getitem__(self, piece):
+            converted.extend(part := super().__getitem__(piece))
+            return part
+
+    packed = Pack([{"input_ids": Counted(range(4000))}], 100)
+    assert torch.cat([row["input_ids"] for row in packed]).tolist() == list(range(4000))
+    assert 2 * 4000 <= len(converted) < 3 * 4000  # as tokens and as labels
+
+
 def test_own_labels_are_kept_from_arrays_and_tensors():
     ids = np.arange(1, 4, dtype=np.uint16)
     data = [{"input_ids": ids, "labels": [7, -100, 9]}, {"input_ids": torch.tensor([4, 5])}]

@@ -11,6 +11,7 @@ from harness import assert_same
 from test_transformers import output_of
 
 import tpuloop
+from tpuloop.cli import main
 
 STILL = {"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.0}, "train__steps": 1}
 
@@ -210,6 +211,13 @@ def test_a_hub_name_is_found_in_the_clients_cache_and_a_plain_path_is_not():
         export(jobs, "out")
         recorded = json.loads(Path("out/adapter_config.json").read_text())
         assert recorded["base_model_name_or_path"] == "org/tiny"
+
+        (repository / "refs/main").rename(repository / "refs/v2")  # only a revision finds it now
+        jobs.fit(build, data, run_dir="v2", init_from="hf://org/tiny@v2", **STILL)
+        assert main(["export", "v2", "adapter"]) == 0
+        state = jobs.fit(on_meta(build), data, run_dir="again", init_from="adapter", **STILL)
+        assert_same(jobs.logits(state.model), jobs.logits(base))
+        assert state.model.active_peft_config.revision == "v2"
         for source, why in {"org/tiny": "not a weight file", "hf://org/no": "no weights"}.items():
             with pytest.raises(tpuloop.ConfigError, match=why):
                 jobs.fit(build, data, run_dir="refused", init_from=source)

@@ -162,9 +162,17 @@ def test_load_names_what_it_cannot_find():
         tpuloop.load("run", "best")
 
 
-def test_the_committed_run_of_format_1_resumes_to_its_expected_steps(capsys):
-    """Every release must pass this with these very files. See fixtures/format1/job.py."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_committed_run_of_each_format_resumes_to_its_expected_steps(version):
+    """Every release must pass this with these very files. See fixtures/format1/job.py.
+
+    Format 2's run is of that job too. It has its tensors in parts, as in a bucket, and its rows of
+    metrics only in segments.
+    """
     shutil.copytree(TESTS / "fixtures/format1", ".", dirs_exist_ok=True)
+    shutil.rmtree("run")
+    shutil.copytree(TESTS / f"fixtures/format{version}/run", "run")
+    assert json.loads((checkpoints()[-1] / "manifest.json").read_text())["format"] == version
     expected = json.loads(Path("expected.json").read_text())
     assert main(["inspect", "run"]) == 0
     assert tpuloop.load("run")["notes"]["seen"] == expected["seen"][:16]

@@ -16,8 +16,10 @@ import tpuloop
 from tpuloop.checkpoint import history, parts
 from tpuloop.checkpoint.manifest import StoredTensor
 from tpuloop.checkpoint.mounts import trap_of
+from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.checkpoint.slices import HostSlice
 from tpuloop.cli import main
+from tpuloop.report import metrics
 
 pytestmark = pytest.mark.core
 
@@ -62,6 +64,8 @@ def test_training_goes_on_without_its_early_rows_and_says_so(short_segments, cap
     train(24, "run_dir=other", "resume_from=copy")
     assert "the early rows of metrics.jsonl are left out" in capsys.readouterr().err
     assert_same(tpuloop.load("other"), tpuloop.load("straight"))
+    assert main(["inspect", "run"]) == 0 and "warning" not in capsys.readouterr().err
+    assert main(["inspect", "copy"]) == 0 and "early rows" in capsys.readouterr().err
     Path("run/metrics.jsonl").unlink()
     train(24)
     assert rows() == rows("straight")
@@ -109,6 +113,17 @@ def test_on_a_signal_the_run_says_how_long_its_save_should_take():
     first = cli("train", name, env={"FAULT": "term step 2"})
     assert first.code == 143 and "should take about 1 s, at a guess" in first.out
     assert "s, by the last save" in cli("train", name, env={"FAULT": "term step 3"}).out
+
+
+def test_a_launch_decodes_only_the_end_of_the_speeds_and_passes_over_damage(monkeypatch):
+    lines = [metrics.encode_row(step, {"speed/samples_per_s": 1.5}) for step in range(1, 1001)]
+    lines[3], lines[994] = b"\0\0\n", b"[1]\n"
+    Path("speed.jsonl").write_bytes(b"".join(lines) + b'{"step": 10')
+    decoded, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda line: decoded.append(line) or loads(line))
+    kept = metrics.read_speed(open_storage("."), last_step=990)
+    assert kept == b"".join(lines[:990]) and len(decoded) == 11
+    assert [row["step"] for row in metrics.speed_rows(kept)] == [1, 2, 3, *range(5, 991)]
 
 
 def test_mounts_that_are_not_disks_are_named():

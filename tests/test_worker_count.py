@@ -8,10 +8,19 @@ import pytest
 import torch
 from harness import assert_same_run, cli, job
 
+from tpuloop.data import worker_count
 from tpuloop.data.worker_count import WorkerCount
 from tpuloop.trees import pack
 
 pytestmark = pytest.mark.core
+
+
+@pytest.fixture
+def large_host(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 6)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    monkeypatch.setattr(os, "sysconf", lambda _: 2**30)
+    monkeypatch.setattr(worker_count, "MEMORY_LIMIT", Path("absent"))
 
 
 def after_steps(count, making_s, waited_s, limit=16):
@@ -35,13 +44,17 @@ def after_steps(count, making_s, waited_s, limit=16):
         (0, 0.05, 1, 16, 0, "Raise data.workers (now 0)"),
     ],
 )
-def test_the_count_and_the_advice(setting, making_s, waited_s, limit, count, advice, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 6)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
-    monkeypatch.setattr(os, "sysconf", lambda _: 2**30)
+def test_the_count_and_the_advice(setting, making_s, waited_s, limit, count, advice, large_host):
     found = after_steps(WorkerCount(setting, usual=2), making_s, waited_s, limit)
     assert found.count == count
     assert advice in found.advice() if advice else found.advice() is None
+
+
+@pytest.mark.parametrize(("limit", "count"), [("max", 6), (str(2**20), 2)])
+def test_workers_are_added_only_within_a_containers_memory(limit, count, large_host, monkeypatch):
+    Path("memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(worker_count, "MEMORY_LIMIT", Path("memory.max"))
+    assert after_steps(WorkerCount(None, usual=2), making_s=0.05, waited_s=1).count == count
 
 
 class Watched(jobs.Points):

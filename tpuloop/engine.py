@@ -32,7 +32,7 @@ from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
 from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
-from tpuloop.training import build, default_loss, launch, model_start, policy
+from tpuloop.training import build, default_loss, default_metrics, launch, model_start, policy
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.edits import Edits
 from tpuloop.training.eval_set import EvalSets
@@ -300,7 +300,7 @@ class Engine:
         current = self.__eval_batch
         if current is None:
             raise Error("the default metrics() works only inside an eval or predict()")
-        return default_loss.metrics(self.state.model, batch, current.real, current.padded)
+        return default_metrics.metrics(self.state.model, batch, current.real, current.padded)
 
     def summarize(self, values: dict[str, Any]) -> Mapping[str, Any]:
         """From all of `metrics`' values, on the CPU, unpadded and in order, to numbers or texts."""

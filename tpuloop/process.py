@@ -19,7 +19,7 @@ STREAM_ERRORS = OSError, ValueError, AttributeError
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent(parent: int, _worker_number: int = 0) -> None:
+def die_with_parent(parent: int) -> None:
     """Have Linux kill this process when `parent` dies, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -114,7 +114,7 @@ def horizon(scheduler: Any, start: int = 0) -> Horizon | None:
 
 
 def ends_with_an_error(scheduler: Any) -> bool:
-    return any(isinstance(part, OneCycleLR) for _, part in _parts(scheduler))
+    return any(isinstance(part, OneCycleLR) for part in schedulers_in(scheduler))
 
 
 def watches_metric(scheduler: Any) -> bool:
@@ -158,6 +158,11 @@ def follow_new_plan(scheduler: Any) -> None:
             rate = scheduler.base_lrs[number] * function(scheduler.last_epoch)
             if rate != scheduler.get_last_lr()[number]:
                 groups[number]["lr"] = rate
+
+
+def schedulers_in(scheduler: Any) -> list[Any]:
+    """A scheduler, if there is one, and those that it is made of."""
+    return [part for _, part in _parts(scheduler) if part is not None]
 
 
 def _parts(scheduler: Any, start: int = 0) -> Iterator[tuple[int, Any]]:

@@ -19,6 +19,7 @@ T = TypeVar("T")
 Finish = Literal["length", "request", "patience"]
 
 ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
+STREAM = "data.train"  # the name under which a stream's position is tracked
 _RESERVED = ("step", "model", "optimizer", "scheduler")
 
 

@@ -1,5 +1,6 @@
 """Storage in a bucket, through fsspec: many transfers at once, each retried by itself."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -175,8 +176,11 @@ class Bucket(Storage):
 def _client(scheme: str, _pid: int) -> Any:
     """Not one of fsspec's shared clients: those tell that the user's code has opened a bucket."""
     kind = fsspec.get_filesystem_class(scheme)
-    # A cached listing would hide what other hosts write.
-    options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+    # On fsspec's event loop, a dataset's reads would pass for the progress of a save.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tpuloop-bucket", daemon=True).start()
+    options: dict[str, Any] = {"loop": loop, "skip_instance_cache": True}
+    options["use_listings_cache"] = False  # it would hide what other hosts write
     if scheme == "s3":
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": _STREAMS, **own}

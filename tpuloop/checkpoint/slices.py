@@ -1,10 +1,12 @@
 """Boxes of tensors in host memory: what back ends and checkpoints hand each other."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
 
 _FETCH_BYTES = 2**20
 
@@ -67,20 +69,22 @@ class HostCopier:
             buffer = self._buffers[number]
             if buffer.shape != tensor.shape or buffer.dtype != tensor.dtype:
                 self._buffers[number] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        fetched = (each for few in _groups(tensors) for each in fetch(few))
+        groups = few_at_a_time(tensors, lambda t: t.numel() * t.element_size(), _FETCH_BYTES)
+        fetched = (each for few in groups for each in fetch(few))
         for buffer, tensor in zip(self._buffers, fetched, strict=True):
             buffer.copy_(tensor.detach())
         return list(self._buffers)
 
 
-def _groups(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    few, size = list[Tensor](), 0
-    for tensor in tensors:
-        few.append(tensor)
-        size += tensor.numel() * tensor.element_size()
-        if size >= _FETCH_BYTES:
+def few_at_a_time(items: Iterable[T], size: Callable[[T], int], enough: int) -> Iterator[list[T]]:
+    """Each group ends once its sizes add up to `enough`. The last may be empty."""
+    few, total = list[T](), 0
+    for item in items:
+        few.append(item)
+        total += size(item)
+        if total >= enough:
             yield few
-            few, size = [], 0
+            few, total = [], 0
     yield few
 
 

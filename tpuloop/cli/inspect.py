@@ -1,11 +1,13 @@
 """`tpuloop inspect`: a run's checkpoints and their health, as a table or as JSON."""
 
+import contextlib
 import json
 from typing import Any
 
 from tqdm import tqdm
 
-from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged, jsonable
+from tpuloop.checkpoint.history import rows_of
+from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged, Pruned, jsonable
 from tpuloop.checkpoint.run_folder import ITSELF, Name, RunFolder
 from tpuloop.checkpoint.storage import StorageError
 from tpuloop.errors import CheckpointError, ConfigError
@@ -20,6 +22,10 @@ def run(location: str, as_json: bool) -> int:
     found = sorted((name, status) for status, names in states.items() for name in names)
     rows = [_examine(folder, name, status) for name, status in found]
     lost = survey.has_saved and not survey.committed
+
+    if whole := [name for (name, _), row in zip(found, rows, strict=True) if row["status"] == "ok"]:
+        with contextlib.suppress(Pruned):
+            rows_of(folder.open(whole[-1]))  # it warns if the early rows of metrics are lost
 
     healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
     if as_json:

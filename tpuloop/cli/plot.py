@@ -8,7 +8,7 @@ from typing import Any
 from tpuloop.checkpoint.manifest import METRICS
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.errors import ConfigError
-from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts, read_speed
+from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts, read_speed, speed_rows
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -34,7 +34,7 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     storage = open_storage(location)
     curves: Curves = collections.defaultdict(list)
     try:
-        rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *decode_rows(read_speed(storage))]
+        rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *speed_rows(read_speed(storage))]
         for row in rows:
             for name in row:
                 if not (re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) is str):

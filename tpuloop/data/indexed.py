@@ -92,14 +92,15 @@ class EvalSource(TrainSource):
 
 def _gathered(dataset: Any, indices: list[int]) -> tuple[Tensor, ...]:
     """The batch at one stroke, for torch's datasets that only index tensors. Else empty."""
-    while type(dataset) is Subset:
-        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
-        return ()
-    with contextlib.suppress(IndexError, RuntimeError):  # the slow way will name the sample
+    try:
+        while type(dataset) is Subset:
+            dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+        if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
+            return ()
         rows = torch.tensor(indices, device="cpu")
         return tuple([tensor.index_select(0, rows) for tensor in dataset.tensors])
-    return ()
+    except (LookupError, TypeError, ValueError, RuntimeError):  # the slow way names the sample
+        return ()
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from tpuloop.data.source import indexed_length
+from tpuloop.data.source import UNSCORED, indexed_length
 from tpuloop.errors import BadArgument
 
 Integers = NDArray[np.int64]
 
-_UNSCORED = -100
+_WHOLE = slice(None)
 _CHECKED = 64  # documents
 
 
@@ -54,9 +54,9 @@ class Pack(Dataset[dict[str, Tensor]]):
         index = range(len(self))[index]
         own = slice(*self._bounds[index : index + 2])
         ids = torch.zeros(self.length, dtype=torch.int64)
-        labels, positions, used = ids + _UNSCORED, ids.clone(), 0
+        labels, positions, used = ids + UNSCORED, ids.clone(), 0
         for document, start in zip(self._documents[own], self._starts[own], strict=True):
-            tokens, targets = (each[start : start + self.length] for each in self._read(document))
+            tokens, targets = self._read(int(document), slice(start, start + self.length))
             end = used + len(tokens)
             ids[used:end], positions[used:end] = tokens, torch.arange(len(tokens))
             labels[used + 1 : end] = targets[1:]
@@ -72,29 +72,28 @@ class Pack(Dataset[dict[str, Tensor]]):
     def check_lengths(self) -> None:
         """Of a few documents. Each of the others is checked when it is read."""
         for index in np.unique(np.linspace(0, len(self._lengths) - 1, _CHECKED).astype(int)):
-            self._read(index)
+            self._read(int(index))
 
-    def _read(self, index: np.integer[Any]) -> tuple[Tensor, Tensor]:
-        tokens, labels = self._document(int(index))
+    def _read(self, index: int, piece: slice = _WHOLE) -> tuple[Tensor, Tensor]:
+        """Only the piece is converted, or a long document would be for each of its rows."""
+        tokens, labels = self._document(index, piece)
         if len(tokens) != self._lengths[index]:
             raise BadArgument(
                 f"Pack's lengths say that document {index} has {self._lengths[index]} tokens, but "
                 f"it has {len(tokens)}. A document must have the same length whenever it is read."
             )
-        return torch.as_tensor(tokens, dtype=torch.int64), torch.as_tensor(
-            labels, dtype=torch.int64
-        )
+        return _as_tensor(tokens[piece]), _as_tensor(labels[piece])
 
-    def _document(self, index: int) -> tuple[Any, Any]:
+    def _document(self, index: int, piece: slice = _WHOLE) -> tuple[Any, Any]:
         document = self.dataset[index]
         if not (isinstance(document, Mapping) and _is_flat(document.get("input_ids"))):
             problem = f"should be a mapping with one list of input_ids, not {document!r:.80}"
         elif not _is_flat(labels := _labels(document)) or len(labels) != len(document["input_ids"]):
             problem = "should have one label for each token, unshifted, or no labels"
-        elif 0 in document.get("attention_mask", ()):
+        elif 0 in document.get("attention_mask", ())[piece]:
             problem = "has padding, by its attention_mask: tokenize without any"
         else:
-            return _copied(document["input_ids"]), _copied(labels)
+            return document["input_ids"], labels
         raise BadArgument(f"Pack's document {index} {problem}")
 
 
@@ -108,9 +107,10 @@ def _is_flat(tokens: Any) -> bool:
     return isinstance(tokens, list | tuple | range) and all(np.ndim(t) == 0 for t in tokens[:1])
 
 
-def _copied(tokens: Any) -> Any:
-    """torch warns of an array that is read-only, as a mapped file is."""
-    return tokens.astype(np.int64) if isinstance(tokens, np.ndarray) else tokens
+def _as_tensor(tokens: Any) -> Tensor:
+    """An array is copied: torch warns of one that is read-only, as a mapped file is."""
+    own = tokens.astype(np.int64) if isinstance(tokens, np.ndarray) else tokens
+    return torch.as_tensor(own, dtype=torch.int64)
 
 
 def _checked(lengths: Any, count: int) -> Integers:

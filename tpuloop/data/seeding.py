@@ -5,6 +5,7 @@ These numbers are part of the checkpoint format: other numbers would resume old 
 
 import enum
 import functools
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -86,6 +87,11 @@ def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     for generator, own in zip(GENERATORS, seeds, strict=False):
         generator.seed(own)
     return seeds[_DEVICE]
+
+
+def host_states() -> bytes:
+    """Changes whenever one of the host's generators draws a number."""
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 def _seeds(seed: int, purpose: Purpose, *counters: int) -> list[int]:

@@ -18,7 +18,7 @@ from tpuloop.trees import Packed, fields_of, rebuild
 
 Collate = Callable[[list[Any]], Any]
 
-
+UNSCORED = -100  # the label that torch and Transformers leave out of a loss
 RANDOM_EVAL = Note(
     "warning",
     "the eval's collate function draws random numbers. If it augments, as MixUp does, the scores "

@@ -28,10 +28,9 @@ from tpuloop.data.source import Source
 from tpuloop.data.watch import MAKING, Watch
 from tpuloop.data.workers import ToDevice
 from tpuloop.errors import ConfigError
-from tpuloop.state import Cursor, State
+from tpuloop.state import STREAM, Cursor, State
 from tpuloop.trees import Packed, map_leaves, pack
 
-_ENTRY = "data.train"  # the name of the stream's position in a checkpoint
 _COMPARED = 8  # samples that ranks compare, to see whether they have one stream or one each
 _PULSE_S = 0.1
 
@@ -44,9 +43,9 @@ def is_stream(dataset: Any) -> bool:
 class StreamFeed(Feed):
     def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:
         config = self.options.config
-        per_rank = saved[_ENTRY] if _ENTRY in saved else not self._is_shared()
+        per_rank = saved[STREAM] if STREAM in saved else not self._is_shared()
         state.cursor.stream = Position().as_saved()
-        state.track(_ENTRY, state.cursor, per_rank)
+        state.track(STREAM, state.cursor, per_rank)
         if (config.train.epochs or 0) % 1:
             raise ConfigError("train.epochs must be a whole number, since data.train is a stream")
         if why := why_read_again(self.dataset):
@@ -86,7 +85,7 @@ class StreamFeed(Feed):
     def train_source(self, size: int, state: State) -> Source:
         return StreamSource(
             *self.source_arguments(size),
-            shared=_ENTRY not in state.per_rank,
+            shared=STREAM not in state.per_rank,
             start=Position(**state.cursor.stream),
             epochs=self.options.config.train.epochs or math.inf,
         )
@@ -168,9 +167,9 @@ class StreamSource(Source):
         return pack((batch, torch.arange(self.rows) < real))
 
     def new_audit(self) -> MakingAudit:
-        if _ENTRY not in self.scope.roots:  # an eval
+        if STREAM not in self.scope.roots:  # an eval
             return super().new_audit()
-        stream = dataclasses.replace(self.scope, roots={_ENTRY: self.dataset})
+        stream = dataclasses.replace(self.scope, roots={STREAM: self.dataset})
         saves = [self.dataset] if hasattr(self.dataset, "state_dict") else []
         self._first_epoch = stream.watch(*saves)
         if why_read_again(self.dataset) is None:
@@ -180,7 +179,7 @@ class StreamSource(Source):
     def _audit_first_epoch(self, watch: Watch) -> None:
         """A resume starts its epoch on a new stream, which lacks what earlier epochs left."""
         self._first_epoch = None
-        in_use = {slot.key for slot in Watch({_ENTRY: self.dataset}).slots}
+        in_use = {slot.key for slot in Watch({STREAM: self.dataset}).slots}
         for slot, _, _ in watch.changes():
             lasts = slot.key in in_use and slot.key not in watch.saved
             if lasts and (watch.carries_over(slot) or slot.name in watch.usage.shuffled):

@@ -1,12 +1,14 @@
 """How many workers make the batches. No result depends on it, so it may follow the clock."""
 
 import collections
+import contextlib
 import os
 import resource
 import shutil
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from tpuloop.trees import Packed
 
@@ -15,6 +17,7 @@ _CHEAP_S = 0.002  # to make a batch. Handing one over from a worker costs about 
 _TOO_MUCH_WAITING = 0.25  # of the time
 _MOST = 16
 _BATCHES_HELD = 4  # in shared memory, for each worker
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
 
 
 class WorkerCount:
@@ -26,7 +29,6 @@ class WorkerCount:
         self.count = usual if setting is None else setting
         self._follows = setting is None
         self._making_s = collections.deque[float](maxlen=_WINDOW)  # of the latest batches
-        self._limit = _MOST
         self.start(_MOST, can_restart=False)
 
     def start(self, limit: int, can_restart: bool) -> None:
@@ -77,6 +79,8 @@ def _cores() -> int:
 def _room(batch: Packed) -> int:
     """The workers that this rank has cores and memory for, if each copied all of the process."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
+        memory = min(memory, int(MEMORY_LIMIT.read_text()))
     copies = memory // (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
     size = sum(tensor.numel() * tensor.element_size() for tensor in batch.tensors)

@@ -66,7 +66,7 @@ def scheduled_hosts(env: Environment) -> Hosts | None:
 
 def pod_hosts(env: Environment) -> Hosts | None:
     """The hosts of a TPU pod, or of several slices, as GKE describes them."""
-    names = _workers(env)
+    names = pod_names(env)
     in_slice = max(len(names), 1)
     size = in_slice * slices(env)
     if size == 1:
@@ -87,7 +87,7 @@ def supervised_hosts(env: Environment, by_pod: bool) -> Hosts | None:
     if by_pod and (hosts := pod_hosts(env)):
         return hosts._replace(rank=_number(env, "NODE_RANK", default=hosts.rank))
     hosts = scheduled_hosts(env)
-    if by_pod and hosts is None and len(_workers(env)) > 1:
+    if by_pod and hosts is None and len(pod_names(env)) > 1:
         raise ConfigError(
             "TPU_WORKER_HOSTNAMES names several hosts, but nothing says which of them this is. "
             "Set TPU_WORKER_ID to its place in that list, from 0."
@@ -103,7 +103,7 @@ def port(env: Environment) -> int:
     return _number(env, "MASTER_PORT", default=_DEFAULT_PORT)
 
 
-def _workers(env: Environment) -> list[str]:
+def pod_names(env: Environment) -> list[str]:
     return [name for name in env.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
 
 

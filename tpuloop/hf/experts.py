@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import ExpertsInterface
 
 from tpuloop.process import warn
 
@@ -13,10 +12,12 @@ _NAME = "all_experts"
 
 def fix_shapes(model: nn.Module) -> None:
     """Replace the default implementation of any experts in `model`."""
-    ExpertsInterface.register(_NAME, _all_experts)
     for module in model.modules():
         config: Any = getattr(module, "config", None) if hasattr(module, "has_gate") else None
         if getattr(config, "_experts_implementation", None) in ("auto", "grouped_mm"):
+            from transformers.integrations.moe import ExpertsInterface  # as new as that setting
+
+            ExpertsInterface.register(_NAME, _all_experts)
             config._experts_implementation_internal = _NAME
             warn(
                 f"on a TPU, each of the {module.num_experts} experts runs on every token, so that "

@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tpuloop.errors import ConfigError
 
@@ -47,11 +49,12 @@ def download(location: str, cached_only: bool = False) -> str:
     raise ConfigError(f"init_from: found no weights at {location}: {why}")
 
 
-def recorded_base(name: str, cached_only: bool) -> str:
+def recorded_base(adapter: Mapping[str, Any], cached_only: bool) -> str:
     """Where the weights are that an adapter's config names: a folder, or a model on the hub."""
+    name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
     if os.path.exists(name) or name.startswith(("/", ".")) or "://" in name:
         return name
-    return download(HUB + name, cached_only)
+    return download(HUB + name + (f"@{revision}" if revision else ""), cached_only)
 
 
 def _brief(error: Exception) -> str:

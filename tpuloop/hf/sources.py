@@ -62,18 +62,17 @@ def check_adapter_settings(model: Any, saved: dict[str, Any], location: str) -> 
 
 def base_of(saved: dict[str, Any], location: str) -> str:
     """Where an adapter's base is. Only an adapter from the hub leads to a download."""
-    if not (name := saved.get("base_model_name_or_path")):
+    if not saved.get("base_model_name_or_path"):
         raise ConfigError(f"init_from: the base is on the meta device, and {location} names none")
-    return hub.recorded_base(name, cached_only=not location.startswith(hub.HUB))
+    return hub.recorded_base(saved, cached_only=not location.startswith(hub.HUB))
 
 
-def note_base(model: Any, location: str) -> None:
+def note_base(model: Any, location: str, revision: str | None = None) -> None:
     """The config that a model was built from may name other weights than it has been given."""
-    config, on_hub = model.active_peft_config, location.startswith(hub.HUB)
-    name, _, revision = (
-        location.removeprefix(hub.HUB).partition("@") if on_hub else (location, "", "")
-    )
-    config.base_model_name_or_path, config.revision = name, revision or None
+    if location.startswith(hub.HUB):
+        location, _, revision = location.removeprefix(hub.HUB).partition("@")
+    config = model.active_peft_config
+    config.base_model_name_or_path, config.revision = location, revision or None
 
 
 def check_base_can_come_later(model: Any) -> None:

@@ -57,7 +57,7 @@ def built_in_trackers(config: Config, state: State, storage: Storage) -> list[An
         return []
     from tpuloop.report.wandb import Wandb
 
-    rows = [*decode_rows(bytes(state.history)), *decode_rows(read_speed(storage, state.step))]
+    rows = [*decode_rows(bytes(state.history)), *speed_rows(read_speed(storage, state.step))]
     return [Wandb(storage, jsonable(settings(config)), sorted(rows, key=lambda row: row["step"]))]
 
 
@@ -83,7 +83,7 @@ class Recorder:
             if state.step and _has_files(storage, tensorboard.FOLDER):  # with the earlier rows
                 since = state.step
                 history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
-            rows = sorted(decode_rows(history + speed), key=lambda row: row["step"])
+            rows = sorted([*decode_rows(history), *speed_rows(speed)], key=lambda row: row["step"])
             start = bytearray(tensorboard.opening(since, rows))
             name = tensorboard.file_name(lease.number)
             self._events = _Growing(storage, name, start, tensorboard.row)
@@ -168,13 +168,25 @@ def decode_rows(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def read_speed(storage: Storage, last_step: float = math.inf) -> bytes:
-    """The whole rows of speed.jsonl up to a step. No checkpoint has them, and no run needs them."""
-    kept = []
+    """speed.jsonl up to a step. Only its end is decoded, so that a long run starts as quickly."""
+    data = b""
     with contextlib.suppress(FileNotFoundError, StorageError):
-        for line in storage.read(SPEED, MAX_BYTES).split(b"\n")[:-1]:
-            with contextlib.suppress(ValueError, KeyError, TypeError):
-                kept += [line + b"\n"] if json.loads(line)["step"] <= last_step else []
-    return b"".join(kept)
+        data = storage.read(SPEED, MAX_BYTES)
+    end = data.rfind(b"\n") + 1
+    while end:
+        start = data.rfind(b"\n", 0, end - 1) + 1
+        if any(row["step"] <= last_step for row in speed_rows(data[start:end])):
+            break
+        end = start
+    return data[:end]
+
+
+def speed_rows(data: bytes) -> Iterator[dict[str, Any]]:
+    """Those that are whole. No checkpoint could mend the others, and no run needs them."""
+    for line in data.splitlines():
+        with contextlib.suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                yield row
 
 
 def read_restarts(storage: Storage) -> list[dict[str, int]]:

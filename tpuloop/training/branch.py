@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterator
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.checkpoint.manifest import Manifest
-from tpuloop.state import State
+from tpuloop.state import STREAM, State
 
 ALL = "data", "scheduler"
-_STREAM = "data.train"
 _SCHEDULED = ["lr", "initial_lr", "max_lr", "min_lr"]
 _SCHEDULED += ["betas", "momentum", "base_momentum", "max_momentum"]  # which some schedules cycle
 
@@ -22,14 +21,14 @@ def forget(saved: Manifest, resets: Collection[str]) -> None:
         progress.recent_skips = []
     if "data" in resets:
         saved.samples = saved.epoch = 0
-        saved.entries.pop(_STREAM, None)
+        saved.entries.pop(STREAM, None)
     if "scheduler" in resets:
         progress.schedule_start = saved.step
 
 
 def fresh_entries(state: State, resets: Collection[str]) -> set[str]:
     """The names of those that stay as they were built."""
-    names = {_STREAM} if "data" in resets else set()
+    names = {STREAM} if "data" in resets else set()
     if "scheduler" in resets:
         tracked = [name for name, obj in state.tracked.items() if isinstance(obj, LRScheduler)]
         names.update(["scheduler", *tracked])

@@ -17,7 +17,7 @@ from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config, keys, settings
 from tpuloop.errors import ConfigError, some
-from tpuloop.state import State
+from tpuloop.state import STREAM, State
 from tpuloop.training import entries, skip
 
 _UNREPORTED = (
@@ -77,7 +77,7 @@ def review(
     saved, objects = checkpoint.manifest, state.entries()
     changes = list(differences("", saved.config, jsonable(settings(config))))
     problems = _object_problems(checkpoint, config, state, changes, fresh)
-    if training and "data.train" not in fresh:
+    if training and STREAM not in fresh:
         problems = itertools.chain(_position_problems(saved, state, changes), problems)
     for problem in problems:
         if not training:

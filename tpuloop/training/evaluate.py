@@ -3,18 +3,16 @@
 import contextlib
 import functools
 import pickle
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tpuloop.backends import Backend
 from tpuloop.backends.layout import OutOfStep
 from tpuloop.data.feed import EvalBatch, Feed
-from tpuloop.data.seeding import Purpose
+from tpuloop.data.seeding import Purpose, host_states
 from tpuloop.distributed.watchdog import Phase
 from tpuloop.errors import ConfigError, Error, describe
 from tpuloop.state import State
@@ -118,9 +116,8 @@ class Evaluator:
             values = scores.checked(self._score(batch), len(batch.real), own_rows)
         return values, batch.padded and self._generators() != before
 
-    def _generators(self) -> bytes:
-        host = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
-        return pickle.dumps((host, self._backend.device.generator_state()))
+    def _generators(self) -> object:
+        return host_states(), self._backend.device.generator_state()
 
     def _read(self, values: Values) -> Values:
         """This rank's rows, on the CPU."""

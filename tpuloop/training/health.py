@@ -28,10 +28,7 @@ class Vitals(NamedTuple):
 
     @classmethod
     def of(cls, step: int, position: int, scalars: Scalars) -> "Vitals":
-        losses = [
-            (each.values["loss"], each.share if each.weight is None else each.weight)
-            for each in scalars.losses
-        ]
+        losses = [(each.values["loss"], each.counts) for each in scalars.losses]
         return cls(step, position, losses or [(scalars.logged.get("loss", 0), None)], scalars.facts)
 
     def tensors(self) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Header
 from tpuloop.checkpoint.read import Checkpoint, Ref
-from tpuloop.checkpoint.slices import Box
+from tpuloop.checkpoint.slices import Box, few_at_a_time
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Eval
 from tpuloop.errors import CheckpointError, ConfigError
@@ -198,14 +198,8 @@ class Restore:
         return tensors
 
     def _few_at_a_time(self, keys: Iterable[str]) -> Iterator[list[str]]:
-        few, count = list[str](), 0
-        for key in keys:
-            few.append(key)
-            count += math.prod(self._tensors[key].shape)
-            if count >= _AT_ONCE * self._checkpoint.storage.streams:
-                yield few
-                few, count = [], 0
-        yield few
+        enough = _AT_ONCE * self._checkpoint.storage.streams
+        return few_at_a_time(keys, lambda key: math.prod(self._tensors[key].shape), enough)
 
     def _read_some(self, places: dict[str, _Place]) -> dict[str, list[Tensor]]:
         boxes = {}

@@ -20,6 +20,11 @@ class LossRecord(NamedTuple):
     weight: Any
     share: Any = None  # for a loss with no weight: how much of its batch was scored, if not all
 
+    @property
+    def counts(self) -> Any:
+        """Its weight or its share, if it has either. With 0, it is a mean of nothing."""
+        return self.share if self.weight is None else self.weight
+
 
 class Scalars(NamedTuple):
     losses: list[LossRecord]

@@ -42,8 +42,7 @@ class Skipper:
         """Whether the optimizer `name` may step. `norms` has its own, and then any others."""
         finite = torch.stack([norm.float() for norm in norms]).isfinite().all()
         for record in losses:
-            counts = record.share if record.weight is None else record.weight
-            is_empty = counts is not None and counts == 0  # a mean of nothing does no harm
+            is_empty = record.counts is not None and record.counts == 0  # which does no harm
             finite = finite & (record.values["loss"].isfinite() | is_empty)
         if self._layout.replicas > 1:
             finite = self._layout.all_mean((~finite).float()) == 0

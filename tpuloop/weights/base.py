@@ -60,18 +60,14 @@ def with_base(
 
 def check_base_is_whole(files: dict[str, bytes], names: Collection[str]) -> None:
     """Warn if an adapter's base, where it is at hand, lacks weights that the run left frozen."""
-    base = json.loads(files.get(ADAPTER_CONFIG, b"{}")).get("base_model_name_or_path")
+    adapter = json.loads(files.get(ADAPTER_CONFIG, b"{}"))
+    base = adapter.get("base_model_name_or_path")
     if not base or ADAPTER_NAMES not in files:
         return
     with contextlib.suppress(ConfigError):  # the adapter can be written without this look
-        location, model = (
-            hub.recorded_base(base, cached_only=True),
-            trained_model(files, list(names)),
-        )
-        match = best_match(model, location, "", [], want_base=True)
-        held = {
-            match.aliases.get(name) for name in json.loads(files[ADAPTER_NAMES])["names"].values()
-        }
+        location = hub.recorded_base(adapter, cached_only=True)
+        match = best_match(trained_model(files, list(names)), location, "", [], want_base=True)
+        held = set(map(match.aliases.get, json.loads(files[ADAPTER_NAMES])["names"].values()))
         if drawn := [match.aliases[n] for n in match.missing if match.aliases[n] not in held]:
             warn(
                 f"{base} lacks {some(drawn)}, and an adapter does not hold frozen weights, so each "
@@ -82,15 +78,15 @@ def check_base_is_whole(files: dict[str, bytes], names: Collection[str]) -> None
 
 def _base_of(checkpoint: Checkpoint, model: nn.Module) -> tuple[str, dict[str, Tensor]]:
     config, problems = checkpoint.manifest.config, []
-    adapter = (
-        checkpoint.file(ADAPTER_CONFIG) if ADAPTER_CONFIG in checkpoint.manifest.files else b""
-    )
-    recorded = json.loads(adapter or "{}").get("base_model_name_or_path")
+    has_adapter = ADAPTER_CONFIG in checkpoint.manifest.files
+    adapter = json.loads(checkpoint.file(ADAPTER_CONFIG)) if has_adapter else {}
+    recorded = adapter.get("base_model_name_or_path")
     for key, name in {"init_from": config.get("init_from"), "adapter": recorded}.items():
         try:
             if name:
-                location = hub.recorded_base(name, cached_only=False) if key == "adapter" else name
-                prefix = config.get("init_prefix") if key == "init_from" else None
+                location, prefix = name, config.get("init_prefix")
+                if key == "adapter":
+                    location, prefix = hub.recorded_base(adapter, cached_only=False), None
                 match = best_match(model, location, prefix or "", [], want_base=True)
                 return name, match.taken
         except ConfigError as error:

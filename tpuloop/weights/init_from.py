@@ -36,7 +36,8 @@ def init_from(model: nn.Module, config: Config, say: Say) -> dict[str, Tensor]:
             of_base = best_match(model, base, "", config.init_skip, want_base=True)
             of_base.missing = [name for name in of_base.missing if name not in match.taken]
             later = _load(model, of_base, say)
-            sources.note_base(model, match.settings["base_model_name_or_path"])
+            recorded = match.settings["base_model_name_or_path"], match.settings.get("revision")
+            sources.note_base(model, *recorded)
     elif has_adapters(model) and len(match.aliases) < len(match.own):
         sources.check_base_can_come_later(model)
         sources.note_base(model, location)

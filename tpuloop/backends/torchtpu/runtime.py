@@ -15,6 +15,7 @@ from tpuloop.backends.torchtpu.autocast import mend_layer_norm
 from tpuloop.backends.torchtpu.batch_norm import mend_batch_norm
 from tpuloop.backends.torchtpu.device import TorchTpuDevice
 from tpuloop.backends.torchtpu.topology import pod_topology
+from tpuloop.distributed.cluster import pod_names
 from tpuloop.distributed.group import PATIENCE, Group
 from tpuloop.errors import ConfigError
 
@@ -37,7 +38,7 @@ def launch_environment(count: int) -> dict[str, str]:
             "parallel.processes needs the TPU, but this process has already opened it. "
             f"Set parallel.processes=1 to use one chip from here. Or else: {_RESTART}"
         )
-    return {} if len(_pod_hosts()) > 1 else _one_host_environment(count)
+    return {} if len(pod_names(os.environ)) > 1 else _one_host_environment(count)
 
 
 def open_torchtpu(shard: bool, group: Group) -> Layout:
@@ -116,13 +117,9 @@ def _one_host_environment(count: int) -> dict[str, str]:
         os.environ.update({name: before[name] for name in before.keys() - os.environ.keys()})
 
 
-def _pod_hosts() -> list[str]:
-    return [name for name in os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if name]
-
-
 def _own_address() -> str:
     """Where the other chips' runtimes can reach this one's."""
-    hosts, number = _pod_hosts(), os.environ.get("TPU_WORKER_ID", "")
+    hosts, number = pod_names(os.environ), os.environ.get("TPU_WORKER_ID", "")
     is_listed = len(hosts) > 1 and number.isdigit() and int(number) < len(hosts)
     with socket.socket() as probe:
         probe.bind(("", 0))

@@ -174,7 +174,5 @@ def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
         torch._functionalize_sync(tensor)
     if any(pending := are_pending(tensors)):
         for tensor, value, waits in zip(tensors, values, pending, strict=False):
-            if (
-                waits and not tensor._is_view()
-            ):  # its `.data` was set to a view, such as a transpose
+            if waits and not tensor._is_view():  # its `.data` was set to a view of another
                 tensor.data = value

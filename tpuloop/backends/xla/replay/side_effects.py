@@ -1,13 +1,9 @@
 """Watch a traced step for Python that a replay of its graph would leave out."""
 
 import contextlib
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -15,6 +11,8 @@ from tpuloop.backends.xla import counters
 from tpuloop.backends.xla.replay.reads import Reads
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.snapshot import arguments_of, state_of
+from tpuloop.data.seeding import host_states
+from tpuloop.schedule import schedulers_in
 from tpuloop.state import State
 
 
@@ -31,7 +29,7 @@ class SideEffects:
     def watching(self) -> Iterator[None]:
         objections = self.objections
         objections.clear()
-        before, self._generators = self._host_state(), _generators()
+        before, self._generators = self._host_state(), host_states()
         counts = counters.read()
         with self.reads.watching():
             yield
@@ -48,7 +46,7 @@ class SideEffects:
             return
         self._check_generators()
         self._seed(taken)
-        self._generators = _generators()
+        self._generators = host_states()
 
     def changed_by_loop(self) -> list[Any]:
         """The dicts and lists that change between steps even if no user code runs."""
@@ -71,7 +69,7 @@ class SideEffects:
             self.objections.insert(0, "it cuts the graph")
 
     def _check_generators(self) -> None:
-        if _generators() != self._generators:
+        if host_states() != self._generators:
             self.objections.append("it draws random numbers on the host")
 
     def _host_state(self) -> dict[str, Any]:
@@ -88,16 +86,3 @@ class SideEffects:
             )
             for name, obj in self._state.entries().items()
         }
-
-
-def schedulers_in(scheduler: Any) -> Iterator[Any]:
-    """A scheduler, and those that it is made of."""
-    if scheduler is not None:
-        yield scheduler
-        for part in getattr(scheduler, "_schedulers", []):
-            yield from schedulers_in(part)
-
-
-def _generators() -> bytes:
-    states = torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()
-    return pickle.dumps(states)

@@ -20,8 +20,9 @@ from tpuloop.backends.xla.private import zeros_sharded_like
 from tpuloop.backends.xla.replay.cache import GraphCache
 from tpuloop.backends.xla.replay.graph import Work
 from tpuloop.backends.xla.replay.private import on_device
-from tpuloop.backends.xla.replay.side_effects import SideEffects, schedulers_in
+from tpuloop.backends.xla.replay.side_effects import SideEffects
 from tpuloop.distributed.group import Group
+from tpuloop.schedule import schedulers_in
 from tpuloop.state import State
 from tpuloop.trees import Packed, pack
 
