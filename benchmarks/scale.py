@@ -6,6 +6,7 @@ from checkpoints import Heavy, apart, heavy, resident, scratch, timed
 from steps import ratio
 from workloads import part
 
+from tpuloop.backends import Backend
 from tpuloop.report.metrics import encode_row
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.edits import Edits
@@ -44,7 +45,7 @@ def on_xla(folder):
     engine = Heavy(
         heavy(folder, XLA_MB).config.model_dump(), "device=xla", "checkpoint.keep_last=1"
     )
-    stalls, theirs = [], []
+    stalls, fetches, theirs = [], [], []
     for state in engine.steps():
         saver = part(engine, Checkpointer)
         xm.wait_device_ops()
@@ -54,10 +55,12 @@ def on_xla(folder):
         saver.wait()
         if state.step == 1:
             memory = (resident("VmHWM") - before) / (XLA_MB * 1e6)
+        fetch = part(engine, Backend).device.read
+        fetches.append(timed(lambda: [len(fetch([t])) for t in state.tensors()]))  # noqa: B023
         theirs.append(timed(lambda: xm.save(state.model.state_dict(), f"{folder}/plain.pt")))  # noqa: B023
         Path(folder, "plain.pt").unlink()
         if state.step > 7:
-            return ratio(stalls[1:], theirs[1:]), memory
+            return ratio(stalls[1:], theirs[1:]), ratio(fetches[1:], theirs[1:]), memory
 
 
 def measure():
@@ -67,6 +70,7 @@ def measure():
     yield f"time of a save {late}", early, time, "<=", 1.5
     yield f"disk use {late}", early, disk, "<=", 10.5
     with scratch() as folder:
-        stall, memory = apart(on_xla, folder)
+        stall, fetch, memory = apart(on_xla, folder)
     yield "stall of a save on XLA", "xm.save", stall, "<=", 0.3
-    yield "its extra host memory", "the state's size", memory, "<=", 1.2
+    yield "XLA's own fetch of those tensors", "xm.save", fetch, "", None
+    yield "the save's extra host memory", "the state's size", memory, "<=", 1.2

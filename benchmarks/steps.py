@@ -66,7 +66,7 @@ def race(workload, device, names, ahead=0):
             except ChildProcessError as error:
                 print(f"{name} would not run {workload} on {device}: {error}")
         times = {name: [] for name in running}
-        for _ in range(ROUNDS // 3 if ahead else ROUNDS):
+        for _ in range(ROUNDS * 2 // 3 if ahead else ROUNDS):
             for name, contender in running.items():
                 if ahead:
                     time.sleep(TURN_S)  # for the last one's workers to come to rest

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import multiprocessing.forkserver
 import os
@@ -7,6 +8,10 @@ import harness
 import pytest
 
 HAS_XLA = importlib.util.find_spec("torch_xla") is not None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # all that was imported, which each collection would scan again
 
 
 def pytest_unconfigure():

@@ -43,6 +43,15 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join([str(ROOT), str(TESTS)]),
 )
 
+# Tests' graphs are tiny, and XLA's CPU compiler takes a sixth of the time without LLVM's tuning.
+# With XLA_FLAGS="", all tests use its defaults, as those that get AS_USERS_COMPILE always do.
+AS_USERS_COMPILE = {"XLA_FLAGS": ""}
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false",
+)
+
 # All of a test run's processes share what TorchTPU has compiled, which saves most of their time.
 TPU_CACHE = Path("/dev/shm/torch_tpu_cache")
 TPU_CACHE /= os.environ.setdefault("TPULOOP_TESTS", f"tpuloop-tests-{os.getpid()}")
@@ -68,13 +77,13 @@ _PRELOAD = [
     "torch_tpu",
     "tpuloop.engine",
 ]
-_forks.set_forkserver_preload(_PRELOAD)
+_forks.set_forkserver_preload([*_PRELOAD, "preloaded"])
 _started = []
 
 # A process with these variables forks from a second server, which has imported Transformers too.
 HF = {"TESTS_USE_TRANSFORMERS": "1", "USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _hf_server = multiprocessing.forkserver.ForkServer()
-_hf_server.set_forkserver_preload([*_PRELOAD, "hf_jobs"])
+_hf_server.set_forkserver_preload([*_PRELOAD, "hf_jobs", "preloaded"])
 
 
 @contextlib.contextmanager

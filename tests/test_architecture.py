@@ -41,6 +41,13 @@ OPTIONAL = {
     "data.mix": {"data.composed", "__init__"},
     "data.pack": {"data.composed", "__init__"},
     "standalone": {"__init__"},
+    "training.skip": {"training.step", "training.compatibility"},
+    "training.branch": {"training.checkpointer"},
+    "training.blocks": {"training.build"},
+    "training.eval_set": {"engine"},
+    "training.default_metrics": {"engine"},
+    "training.update_guard": {"training.step"},
+    "training.gradient_watch": {"training.update_guard"},
     "weights": {"training.model_start", "cli.export"},
     "hf": {
         *("training.blocks", "training.build", "training.model_start", "cli.export"),

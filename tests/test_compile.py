@@ -3,6 +3,7 @@
 import copy
 import os
 import random
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,7 +12,17 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, assert_same_run, cli, config, isolated, job, losses, rows
+from harness import (
+    AS_USERS_COMPILE,
+    assert_same,
+    assert_same_run,
+    cli,
+    config,
+    isolated,
+    job,
+    losses,
+    rows,
+)
 from test_plain_loop import TwoPlayers
 
 import tpuloop
@@ -106,7 +117,7 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
             assert all(map(jobs.is_sharded, tensors))
         return traced
 
-    env = {"CPU_NUM_DEVICES": devices}
+    env = {"CPU_NUM_DEVICES": devices, **(AS_USERS_COMPILE if case == "adamw-batchnorm" else {})}
     # Three steps warm up, and the last is a check. Without accumulation step 1 does not count,
     # because its graph also makes the optimizer's state.
     warm_up = [1, 2, 3] if "train__accumulate" in changes else [1, 2, 3, 4]
@@ -120,6 +131,24 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
     assert cli("train", name, env={**env, "FAULT": "kill step 9"}).code == -signal.SIGKILL
     assert "warning" not in cli("train", name, env=env).ok().err
     assert_same_run("straight", "run")
+
+
+@pytest.mark.xla
+def test_a_hook_costs_a_sync_only_if_it_uses_the_device_or_asks_for_one():
+    def syncs(compiled):
+        from torch_xla.debug.metrics import counter_value
+
+        engine = tpuloop.Engine(xla(train__compile=compiled, train__steps=30, data__eval=None))
+        bodies = [lambda: None, lambda: engine.state.model.head.weight.data.mul_(0.5), engine.sync]
+        counts = []
+        for state in engine.steps():
+            counts.append(counter_value("MarkStep"))
+            bodies[(state.step - 1) // 10]()
+        return [counts[last] - counts[last - 1] for last in (8, 18, 28)]
+
+    assert isolated(syncs, False) == [1, 2, 2]
+    shutil.rmtree("run")
+    assert isolated(syncs, True) == [0, 1, 1]
 
 
 def widen(samples):

@@ -15,7 +15,18 @@ import termios
 from pathlib import Path
 
 import pytest
-from harness import ROOT, Child, assert_same, assert_same_run, cli, fit, isolated, python, rows
+from harness import (
+    AS_USERS_COMPILE,
+    ROOT,
+    Child,
+    assert_same,
+    assert_same_run,
+    cli,
+    fit,
+    isolated,
+    python,
+    rows,
+)
 from sklearn.metrics import roc_auc_score
 from storm import poisoned_pretraining
 
@@ -28,7 +39,7 @@ def copied(example):
 
 def test_the_digits_config_reaches_97_percent(device):
     config = ROOT / "configs/digits.yaml"
-    out = python("-m", "tpuloop.train", config, f"device={device}").ok().out
+    out = python("-m", "tpuloop.train", config, f"device={device}", env=AS_USERS_COMPILE).ok().out
     result = rows("runs/digits", "eval/accuracy")[-1]
     assert result["eval/accuracy"] >= 0.97 and result["eval/examples"] == 359
     assert ("XLA is compiling" in out) == (device != "cpu")

@@ -181,7 +181,8 @@ class Engine:
     def __after_user_code(self) -> None:
         self.state.refresh()
         self.__edits.check_structure()
-        self.__backend.sync(self.state.tensors)
+        if not self.__backend.device.is_idle():
+            self.__backend.sync(self.state.tensors)
         self.__runner.after_user_code()
 
     # Running

@@ -16,6 +16,8 @@ STOP_SIGNALS = tuple(
 # What a stream raises if it is broken, closed or None.
 STREAM_ERRORS = OSError, ValueError, AttributeError
 
+# For the code of each step, where making a new one would show in the time.
+NO_CONTEXT = contextlib.nullcontext()
 _PR_SET_PDEATHSIG = 1
 
 

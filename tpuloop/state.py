@@ -225,5 +225,6 @@ def _walk(roots: list[nn.Module]) -> list[nn.Module]:
         module = pending.pop()
         if module is not None and id(module) not in found:
             found[id(module)] = module
-            pending += reversed(module._modules.values())
+            if children := module._modules:
+                pending += reversed(children.values())
     return list(found.values())

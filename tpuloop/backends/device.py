@@ -13,6 +13,7 @@ from torch import Tensor
 from tpuloop.backends.compiler import Stepper, Update
 from tpuloop.checkpoint.slices import HostCopier
 from tpuloop.errors import ConfigError
+from tpuloop.process import NO_CONTEXT
 from tpuloop.state import State
 from tpuloop.trees import Packed
 
@@ -69,6 +70,10 @@ class Device:
     def note_idle(self) -> None:
         """A compiled step has left nothing for a sync to run."""
 
+    def is_idle(self) -> bool:
+        """Whether it is known that no operation has come since then, or since the last sync."""
+        return False
+
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Private host copies of small results."""
         return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
@@ -104,9 +109,9 @@ class Device:
         dynamo = sys.modules.get("torch._dynamo.utils")
         return dynamo.calculate_time_spent().get("total_wall_time", 0.0) if dynamo else 0.0
 
-    def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
-        """Monitors that warn about steps that are slow on this device."""
-        return []
+    def monitor(self, warn: Say, few_shapes: bool) -> Monitor:
+        """It warns about steps that are slow on this device."""
+        return lambda _step, _batches: NO_CONTEXT
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:

@@ -94,6 +94,10 @@ class OptimizerStep:
                 self.tensors += [t for t in state.values() if t is not counter and t is not None]
         self.key = (*shape, *self._rows, len(self.tensors))
 
+    def as_tensor(self) -> Tensor:
+        """The numbers, on the host."""
+        return torch.tensor(self.numbers, device="cpu")
+
     @torch.no_grad()
     def apply(self, numbers: Tensor, goes_ahead: Tensor | None = None) -> dict[int, Operand]:
         """Trace the step. Returns the operands, whose numbers `advance` takes."""

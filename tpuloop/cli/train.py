@@ -9,6 +9,8 @@ from tpuloop.process import quick_imports
 def run(config: str, overrides: list[str]) -> int:
     load_config(config, *overrides)  # a typo need not wait for torch to import
     with quick_imports():
+        import torch._dynamo  # noqa: F401 (every torch optimizer will)
+
         from tpuloop.engine import Engine
         from tpuloop.training import launch
 

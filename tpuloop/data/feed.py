@@ -20,6 +20,7 @@ from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, some
+from tpuloop.process import NO_CONTEXT
 from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed
 
@@ -161,14 +162,15 @@ class Feed(abc.ABC):
             elif note == RANDOM_EVAL or note.kind == "private generator":
                 self.options.warn(RANDOM_EVAL.text)
 
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
         """Around code that takes the latest batch: if that was odd, an error says so first."""
+        return NO_CONTEXT if self.odd_batch is None else self._blaming_batch()
+
+    @contextlib.contextmanager
+    def _blaming_batch(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if self.odd_batch is None:
-                raise
             what = f"in {self.name}, {self.odd_batch}. Mend that, or handle it in data.collate."
             raise failure(f"{what} The batch then failed with:") from error
 

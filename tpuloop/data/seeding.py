@@ -138,8 +138,8 @@ class SampleSeeder:
     """
 
     def __init__(self) -> None:
-        self._used: list[int] | None = None
-        self._next_draws: dict[int, object] = {}
+        self._used: dict[int, Generator] | None = None
+        self._idle: dict[int, tuple[Generator, object]] = {}  # each with its draw after seed 0
 
     def make(
         self, sample: Callable[[int], Any], indices: Sequence[int], seeds: Sequence[Sequence[int]]
@@ -147,19 +147,17 @@ class SampleSeeder:
         if self._used is None:
             return self._make_watching(sample, indices, seeds)
         while True:
-            idle = [n for n in range(len(GENERATORS)) if n not in self._used]
-            used = [(n, GENERATORS[n].seed) for n in self._used]
-            for number in idle:
-                GENERATORS[number].seed(0)
+            for generator, _ in self._idle.values():
+                generator.seed(0)
             samples = []
             for index, row in zip(indices, seeds, strict=True):
-                for number, seed in used:
-                    seed(row[number])
+                for number, generator in self._used.items():
+                    generator.seed(row[number])
                 samples.append(sample(index))
-            moved = [n for n in idle if GENERATORS[n].draw() != self._next_draws[n]]
+            moved = [n for n, (each, first) in self._idle.items() if each.draw() != first]
             if not moved:
                 return samples
-            self._used += moved
+            self._used |= {number: self._idle.pop(number)[0] for number in moved}
 
     def _make_watching(
         self, sample: Callable[[int], Any], indices: Sequence[int], seeds: Sequence[Sequence[int]]
@@ -172,8 +170,8 @@ class SampleSeeder:
             for number, generator in enumerate(GENERATORS):
                 if generator.draw() != _first_draw(generator, row[number]):
                     used.add(number)
-        self._used = sorted(used)
-        self._next_draws = {n: _first_draw(generator, 0) for n, generator in enumerate(GENERATORS)}
+        self._used = {number: GENERATORS[number] for number in used}
+        self._idle = {n: (g, _first_draw(g, 0)) for n, g in enumerate(GENERATORS) if n not in used}
         return samples
 
 

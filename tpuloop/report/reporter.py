@@ -43,7 +43,7 @@ class Reporter:
         self.count_compiles("starting")
 
         storage, log = lease.folder.storage, self._config.log
-        self._monitors = backend.device.monitors(console.warn, isinstance(data.collate, PadCollate))
+        self._monitor = backend.device.monitor(console.warn, isinstance(data.collate, PadCollate))
         self._profiling = contextlib.ExitStack()
         self._storage, self._profiled = storage, log.profile or [0, 0]
         self._recorder = Recorder(log, state, lease) if backend.group.rank == 0 else None
@@ -82,9 +82,7 @@ class Reporter:
         if state.step + 1 == first or (self._steps == 0 and first <= state.step < last):
             with _profile_may_fail():
                 self._profiling.enter_context(self._profile(f"steps-{state.step + 1}-{last}"))
-        with contextlib.ExitStack() as stack:
-            for monitor in self._monitors:
-                stack.enter_context(monitor(state.step + 1, micro_batches))
+        with self._monitor(state.step + 1, micro_batches):
             yield
         if state.step == last:
             self._end_profile()

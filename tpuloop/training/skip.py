@@ -1,7 +1,8 @@
 """`train.skip`: decide, on the device and alike on all ranks, whether a step may change weights."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +64,20 @@ class Skipper:
         recent.copy_(torch.where(finite, moved_on, recent))
         return norm <= limit
 
+    @contextlib.contextmanager
+    def guarding(
+        self, buffers: list[Tensor] | None, selects: bool, facts: Mapping[str, Any]
+    ) -> Iterator[None]:
+        """Puts the buffers back after a skipped update. If it `selects`, the device does that."""
+        buffers = self.copy_buffers() if buffers is None else buffers
+        self.goes_ahead = None
+        yield
+        goes_ahead, self.goes_ahead = self.goes_ahead, None
+        if selects and goes_ahead is not None:
+            self._restore_buffers(buffers, goes_ahead)
+        elif facts.get("skipped"):
+            self._restore_buffers(buffers)
+
     def has_buffers(self) -> bool:
         return bool(self._buffers())
 
@@ -70,7 +85,7 @@ class Skipper:
         return [table[name].detach().clone() for table, name in self._buffers()]
 
     @torch.no_grad()
-    def restore_buffers(self, copies: list[Tensor], goes_ahead: Tensor | None = None) -> None:
+    def _restore_buffers(self, copies: list[Tensor], goes_ahead: Tensor | None = None) -> None:
         """Put the copies back. With a flag, the device does so only if that is false."""
         for (table, name), copy in zip(self._buffers(), copies, strict=False):
             if table[name].shape != copy.shape:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from tpuloop.config.schema import Train
 from tpuloop.data.seeding import Purpose, device_seed
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
-from tpuloop.process import warn
+from tpuloop.process import NO_CONTEXT, warn
 from tpuloop.state import State, parameters_of
 from tpuloop.training.health import Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
@@ -95,10 +96,10 @@ class Stepper:
         call, self._stand_in_clips = update or self.hooks.update, clips
 
         def work() -> None:
-            with self.skippable() if self.skipper else contextlib.nullcontext():
+            with self.skippable():
                 call(self.micro_batches(batches, self.seed_micro_batch))
 
-        with self._guard.watching() if self._guard else contextlib.nullcontext():
+        with self._guard.watching() if self._guard else NO_CONTEXT:
             self.compute(work, step_optimizer)
 
     def after_user_code(self) -> None:
@@ -219,20 +220,11 @@ class Stepper:
             self._layout.share_buffers(self._state.shared_modules())
         return result
 
-    @contextlib.contextmanager
-    def skippable(self, buffers: list[Tensor] | None = None) -> Iterator[None]:
+    def skippable(self, buffers: list[Tensor] | None = None) -> AbstractContextManager[None]:
         """Goes around an update. If that is skipped, the buffers become those given, or as now."""
         if not self.skipper:
-            yield
-            return
-        buffers = self.skipper.copy_buffers() if buffers is None else buffers
-        self.skipper.goes_ahead = None
-        yield
-        goes_ahead, self.skipper.goes_ahead = self.skipper.goes_ahead, None
-        if self._selects and goes_ahead is not None:
-            self.skipper.restore_buffers(buffers, goes_ahead)
-        elif self.scalars.facts.get("skipped"):
-            self.skipper.restore_buffers(buffers)
+            return NO_CONTEXT
+        return self.skipper.guarding(buffers, self._selects, self.scalars.facts)
 
     def note_norm(self, optimizer: Optimizer, norm: Tensor) -> None:
         suffix = "" if optimizer is self._state.optimizer else f"_{self._name_of(optimizer)}"
@@ -257,9 +249,9 @@ class Stepper:
         counters = self._step, taken, self._layout.replica
         return device_seed(self._backend.run_seed, Purpose.MICRO_BATCH, *counters)
 
-    def autocast(self, enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self, enabled: bool = True) -> AbstractContextManager[Any]:
         if self._config.precision == "fp32":
-            return contextlib.nullcontext()
+            return NO_CONTEXT
         # Cached casts would outlive an optimizer step in the middle of an update.
         dtype = _AUTOCAST[self._config.precision]
         return torch.autocast(self._backend.device.type, dtype, enabled, cache_enabled=False)

@@ -6,13 +6,14 @@ sum of the weights once all are known. Nothing here reads from an accelerator.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tpuloop.backends.layout import Layout
+from tpuloop.process import NO_CONTEXT
 from tpuloop.training.scalars import LossRecord
 
 
@@ -61,7 +62,7 @@ class Weighting:
             is_empty = torch.as_tensor(count == 0)
             if not is_empty.is_cpu or is_empty:
                 changes.append(functools.partial(_zero_if, is_empty.to(self._device)))
-        with _hooked(self._layout.leaves(parameters), changes) if changes else nullcontext():
+        with _hooked(self._layout.leaves(parameters), changes) if changes else NO_CONTEXT:
             self._layout.backward(scaler.scale(loss) if scaler else loss)
 
     def divide(

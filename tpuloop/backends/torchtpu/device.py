@@ -36,8 +36,8 @@ class TorchTpuDevice(Device):
     def compile(self, stepper: Stepper, state: State, say: Say, warn: Say) -> Update:
         return CompiledUpdate(stepper, state, self.torch_device, say)
 
-    def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
-        return [Diagnostics(warn, few_shapes).step]
+    def monitor(self, warn: Say, few_shapes: bool) -> Monitor:
+        return Diagnostics(warn, few_shapes).step
 
     def keep_compiled_in(self, folder: Path, rank: int) -> None:
         """All ranks share it: a program's key says all that it depends on."""

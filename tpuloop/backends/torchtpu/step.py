@@ -75,7 +75,7 @@ class CompiledUpdate:
             return
         step = OptimizerStep(optimizer)
         if operands := step.operands():
-            numbers = torch.tensor(step.numbers, device="cpu").to(self._device, non_blocking=True)
+            numbers = step.as_tensor().to(self._device, non_blocking=True)
             if not self._stepper.shards:
                 norm = self._clip_and_update(list(operands.values()), numbers, max_norm)
                 if max_norm:

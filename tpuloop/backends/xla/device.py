@@ -68,18 +68,19 @@ class XlaDevice(Device):
         return xm.get_rng_state()
 
     def note_idle(self) -> None:
-        """Nothing is left to run. Until an operation comes, user code needs no sync after it."""
         self._idle_at = counters.activity() if self._hosts.size == 1 else None
 
+    def is_idle(self) -> bool:
+        return self._idle_at == counters.activity() and not private.has_step_closures()
+
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
-        if exposed and self._idle_at == counters.activity() and not private.has_step_closures():
-            return
         # `a.copy_(b)` leaves both in one buffer, and the next change to either would free it.
         tensors = [*exposed(), *self._graph_inputs] if exposed else []
         copies = private.plain_copies([tensor for tensor in tensors if not tensor.is_cpu])
         clones = [tensor.detach().clone() for tensor in copies]
         torch_xla.sync()
         private.overwrite(copies, clones)
+        self.note_idle()
 
     def read(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         fetched = iter(private.fetch([tensor for tensor in tensors if not tensor.is_cpu]))
@@ -111,13 +112,11 @@ class XlaDevice(Device):
     def compile_seconds(self) -> float:
         return counters.read().compile_s
 
-    def monitors(self, warn: Say, few_shapes: bool) -> list[Monitor]:
+    def monitor(self, warn: Say, few_shapes: bool) -> Monitor:
         from tpuloop.backends.xla.diagnostics import Diagnostics
 
-        monitors: list[Monitor] = [Diagnostics(warn, few_shapes).step]
-        if self._hosts.size > 1:
-            monitors.append(functools.partial(pod.checking_step, self._hosts))
-        return monitors
+        step = Diagnostics(warn, few_shapes).step
+        return functools.partial(pod.checked, self._hosts, step) if self._hosts.size > 1 else step
 
     @contextlib.contextmanager
     def profiling(self, folder: Path) -> Iterator[None]:

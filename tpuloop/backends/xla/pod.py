@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tpuloop.backends.device import Monitor
 from tpuloop.backends.xla import counters, private
 from tpuloop.checkpoint.slices import raw
 from tpuloop.distributed.group import Group
@@ -61,11 +62,11 @@ def check_batch(hosts: Group, batch: Packed) -> None:
                 )
 
 
-@contextlib.contextmanager
-def checking_step(hosts: Group, _step: int, batches: Sequence[Packed]) -> Iterator[None]:
+def checked(hosts: Group, monitor: Monitor, step: int, batches: list[Packed]) -> Any:
+    """A monitor that checks the step's batches first."""
     for batch in batches:
         check_batch(hosts, batch)
-    yield
+    return monitor(step, batches)
 
 
 def _describe(batch: Packed) -> dict[str, tuple[str, str]]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import operator
 from collections.abc import Collection, Iterable, Iterator
 from types import MethodType, SimpleNamespace
@@ -52,15 +53,37 @@ class Snapshot:
 
     def is_untouched(self, state: list[Tensor]) -> bool:
         """Whether the very same objects are still everywhere. It is quicker than a new snapshot."""
-        for holder, key, value in self._items:
-            now = holder.get(key, ABSENT) if type(holder) is dict else _get(holder, key)
-            if now is not value:
+        for get, (holders, keys, values) in self._lookups.items():
+            now = map(get, holders, keys, itertools.repeat(ABSENT))
+            if not all(map(operator.is_, now, values)):
                 return False
+        empty, filled = self._containers
         return (
             _same_objects(state, self._state)
-            and all(_holds(container, copy) for container, copy in self._contents.values())
+            and not any(map(len, empty))
+            and all(itertools.starmap(_holds, filled))
             and list(map(_facts_of, self.tensors)) == self._facts
         )
+
+    @functools.cached_property
+    def _lookups(self) -> dict[Any, list[Any]]:
+        """The items in columns, by how they are read: a step has hundreds, and `map` is quick."""
+        rows = collections.defaultdict(list)
+        for holder, key, value in self._items:
+            get, table = _lookup(holder)
+            rows[get].append((table, key, value))
+        return {get: list(zip(*each, strict=True)) for get, each in rows.items()}
+
+    @functools.cached_property
+    def _containers(self) -> tuple[list[Any], list[tuple[Any, Any]]]:
+        """Those that were empty, as most tables of hooks are, and the others with their copies."""
+        empty, filled = [], []
+        for container, copy in self._contents.values():
+            if type(copy) is list and not copy:
+                empty.append(container)
+            else:
+                filled.append((container, copy))
+        return empty, filled
 
     def change_since(self, earlier: "Snapshot") -> str | None:
         """The name of a place that has changed."""
@@ -178,12 +201,17 @@ def _hooks_of(tensor: Tensor) -> list[Any]:
     return [each for each in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if each]
 
 
+def _lookup(holder: Any) -> tuple[Any, Any]:
+    """A function like `getattr`, and what to call it on."""
+    if isinstance(holder, dict | type):
+        table = holder if isinstance(holder, dict) else vars(holder)
+        return type(table).get, table
+    return getattr, holder
+
+
 def _get(holder: Any, key: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder.get(key, ABSENT)
-    if isinstance(holder, type):
-        return vars(holder).get(key, ABSENT)
-    return getattr(holder, key, ABSENT)
+    get, table = _lookup(holder)
+    return get(table, key, ABSENT)
 
 
 def _copy(value: Any) -> Any:

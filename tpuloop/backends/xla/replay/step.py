@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
 import torch_xla
 from torch import Tensor
 from torch.optim import Optimizer
@@ -102,7 +101,8 @@ class ReplayedUpdate:
         """Do what the loop does after a hook, if the scheduler is user code."""
         if self._scheduler_is_users and not self._user_code_ran:
             self._state.refresh()
-            self._device.sync(self._state.tensors)
+            if not self._device.is_idle():
+                self._device.sync(self._state.tensors)
             self.after_user_code()
 
     def _review(self) -> None:
@@ -217,7 +217,7 @@ class ReplayedUpdate:
             key=(kind, modes, _describe(given), *(each.key for each in coming)),
             trace=trace,
             state=tensors,
-            inputs=given.tensors + [torch.tensor(each.numbers) for each in coming],
+            inputs=given.tensors + [each.as_tensor() for each in coming],
             seed=lambda number: stepper.device_seed((taken or 0) + number),
         )
         step = self._state.step + 1
@@ -247,7 +247,7 @@ class ReplayedUpdate:
         step = self._coming_step(optimizer)
         if (step.numbers, step.key) != (expected.numbers, expected.key):
             self._effects.objections.append("it steps an optimizer twice, or changes its settings")
-            numbers = torch.tensor(step.numbers).to(self._device.torch_device)
+            numbers = step.as_tensor().to(self._device.torch_device)
         operands = self._apply_step(step, numbers)
         parameters = tuple(operands)
         step.keep_new_state(operands)
