@@ -46,11 +46,9 @@ os.environ.update(
 # Tests' graphs are tiny, and XLA's CPU compiler takes a sixth of the time without LLVM's tuning.
 # With XLA_FLAGS="", all tests use its defaults, as those that get AS_USERS_COMPILE always do.
 AS_USERS_COMPILE = {"XLA_FLAGS": ""}
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false",
-)
+_QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+_QUICK += "" if HAS_RIG else " --xla_cpu_use_fusion_emitters=false"  # which TorchTPU refuses
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 # All of a test run's processes share what TorchTPU has compiled, which saves most of their time.
 TPU_CACHE = Path("/dev/shm/torch_tpu_cache")
@@ -69,6 +67,7 @@ ON_TORCHTPU = pytest.param("tpu", marks=pytest.mark.torchtpu)
 
 _forks = multiprocessing.get_context("forkserver")
 _PRELOAD = [
+    "aiobotocore.session",
     "harness",
     "jobs",
     "pytest",

@@ -215,6 +215,7 @@ def test_a_hub_name_is_found_in_the_clients_cache_and_a_plain_path_is_not():
         (repository / "refs/main").rename(repository / "refs/v2")  # only a revision finds it now
         jobs.fit(build, data, run_dir="v2", init_from="hf://org/tiny@v2", **STILL)
         assert main(["export", "v2", "adapter"]) == 0
+        Path("adapter/model.safetensors").unlink()  # which has the base too
         state = jobs.fit(on_meta(build), data, run_dir="again", init_from="adapter", **STILL)
         assert_same(jobs.logits(state.model), jobs.logits(base))
         assert state.model.active_peft_config.revision == "v2"

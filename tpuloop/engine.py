@@ -471,9 +471,9 @@ class Engine:
             before_optimizer_step=lambda optimizer: self.before_optimizer_step(optimizer),
             owner=self,
         )
-        self.__stepper = stepper = Stepper(
-            config.train, state, backend, watchdog, hooks, lambda *at: feed.name_samples(*at)
-        )
+        samples, warn_once = lambda *at: feed.name_samples(*at), self.__console.warn_once
+        stepper = Stepper(config.train, state, backend, watchdog, hooks, samples, warn_once)
+        self.__stepper = stepper
         with state.building():
             feed, evals = builder.feeds(self.build_dataset, watchdog)
             self.__feed, self.__eval_sets = feed, EvalSets(evals, config.eval.best)

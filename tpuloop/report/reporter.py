@@ -18,6 +18,7 @@ from tpuloop.report.console import Console, in_words
 from tpuloop.report.metrics import Recorder, built_in_trackers
 from tpuloop.report.speed import Speedometer
 from tpuloop.report.trackers import Tracker
+from tpuloop.schedule import WarmupDecay
 from tpuloop.state import State
 from tpuloop.trees import Packed
 
@@ -88,6 +89,8 @@ class Reporter:
             self._end_profile()
         self._console.advance()
         self._steps += 1
+        if self._steps == 1:
+            self._check_schedules()
         if self._steps % _SETTLING_STEPS == 0:
             self._check_data_time()
 
@@ -173,6 +176,11 @@ class Reporter:
             )
             if _TOO_MANY_SHAPES not in self._state.inexact:
                 self._state.inexact.append(_TOO_MANY_SHAPES)
+
+    def _check_schedules(self) -> None:
+        for name, obj in self._state.tracked.items():
+            if isinstance(obj, WarmupDecay) and obj.last_epoch == 0:
+                self._console.warn(f"nothing steps {name}: call its step() in after_step")
 
     def _check_data_time(self) -> None:
         if self._steps == _SETTLING_STEPS:

@@ -29,7 +29,6 @@ from tpuloop.distributed.group import join
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import ConfigError, Error
 from tpuloop.report.console import Console
-from tpuloop.schedule import WarmupDecay
 from tpuloop.state import Progress, State
 from tpuloop.training import branch, entries
 from tpuloop.training.build import set_length
@@ -109,9 +108,6 @@ class Checkpointer:
             self._first_step = None
             edits.collect()
             self.check_can_save(state)
-            for name, obj in state.tracked.items():
-                if isinstance(obj, WarmupDecay) and obj.last_epoch == 0:
-                    self._console.warn(f"nothing steps {name}: call its step() in after_step")
 
     def check_can_save(self, state: State) -> None:
         """Find state that no checkpoint can hold now, and not hours from now."""

@@ -16,7 +16,7 @@ from tpuloop.config.schema import Train
 from tpuloop.data.seeding import Purpose, device_seed
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
-from tpuloop.process import NO_CONTEXT, warn
+from tpuloop.process import NO_CONTEXT
 from tpuloop.state import State, parameters_of
 from tpuloop.training.health import Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
@@ -31,7 +31,7 @@ _NO_OPTIMIZER = -1  # in place of an optimizer's number, at the end of an update
 
 
 class Stepper:
-    """`samples` names those of a bad step, for `Health`."""
+    """`samples` names those of a bad step, for `Health`. `warn` says each text once."""
 
     needs_sync = True
 
@@ -43,9 +43,10 @@ class Stepper:
         watchdog: Watchdog,
         hooks: UpdateHooks,
         samples: Callable[[int, int], str],
+        warn: Callable[[str], None],
     ) -> None:
         self._config, self._state, self._watchdog = config, state, watchdog
-        self._backend, self._layout = backend, backend.layout
+        self._backend, self._layout, self._warn = backend, backend.layout, warn
         self.hooks, self.accumulate = hooks, config.accumulate
         self.replicas, self.shards = backend.layout.replicas, backend.layout.shards
         self.clip_norm, self._stand_in_clips = config.clip_norm, False
@@ -55,17 +56,16 @@ class Stepper:
         self.scalars = Scalars([], {}, {})  # of the latest step
         self.skipper = config.skip and Skipper(config.skip == "spikes", state, backend.layout)
         self._selects = False
-        self._health, self._unread = Health(state, fp16, samples, self._warn), list[Vitals]()
+        self._health, self._unread = Health(state, fp16, samples, warn), list[Vitals]()
         self._rate: Any = math.nan
         self._step, self._is_open = 0, False  # the count when the latest step began
         self._round, self._has_stepped = 0, False
         self._step_optimizer: Callable[[Optimizer], None] | None = None
         self._scored: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
         self._finished: set[Tensor] = set()  # the parameters that this round has stepped
-        self._warned: set[str] = set()
         self._guard: UpdateGuard | None = None
         if not hooks.is_default:
-            parts = self._layout, self._weighting, self._this_round, self._warn
+            parts = self._layout, self._weighting, self._this_round, warn
             self._guard = UpdateGuard(config, state, *parts)
         self.own_hooks = [self._guard.before_any_step] if self._guard else []
 
@@ -304,11 +304,6 @@ class Stepper:
             if parameter in self._finished and parameter.grad is not None:  # by another optimizer
                 parameter.grad = scaler.scale(parameter.grad)
         scaler.unscale_(optimizer)
-
-    def _warn(self, text: str) -> None:
-        if self._backend.group.rank == 0 and text not in self._warned:
-            self._warned.add(text)
-            warn(text)
 
     def _this_round(self) -> list[LossRecord]:
         return [record for record in self.scalars.losses if record.round == self._round]
