@@ -471,8 +471,15 @@ class Engine:
             before_optimizer_step=lambda optimizer: self.before_optimizer_step(optimizer),
             owner=self,
         )
-        samples, warn_once = lambda *at: feed.name_samples(*at), self.__console.warn_once
-        stepper = Stepper(config.train, state, backend, watchdog, hooks, samples, warn_once)
+        stepper = Stepper(
+            config.train,
+            state,
+            backend,
+            watchdog,
+            hooks,
+            lambda *at: feed.name_samples(*at),
+            self.__console.warn_once,
+        )
         self.__stepper = stepper
         with state.building():
             feed, evals = builder.feeds(self.build_dataset, watchdog)
