@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import jobs
@@ -209,6 +210,42 @@ def test_a_slow_upload_that_moves_is_no_stall_and_a_late_outage_in_it_is_retried
     assert re.search(r"Saving step 3: [1-9].* of 1\.8.MB, .* left", child.wait().ok().out)
 
 
+def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket):
+    url, bucket.rate = bucket.url, 200_000
+
+    def upload():
+        import aiohttp
+        import gcsfs.core
+        import impatient  # noqa: F401
+        import s3fs
+
+        s3fs.S3FileSystem.read_timeout = 0.5  # for the clients' 15 s and 60 s
+        gcsfs.core.DEFAULT_REQUESTS_TIMEOUT = aiohttp.ClientTimeout(sock_read=0.5)
+        storage = open_storage(url, patience_s=0)  # so that a retry is an error
+        storage.replace("data", bytes(400_000))
+        return storage.list("")
+
+    assert isolated(lambda: sys.path.insert(0, ".") or upload(), env=bucket.env) == {
+        "data": 400_000
+    }
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_link_that_falls_silent_is_retried_and_named(bucket, comes_back):
+    bucket.cut_at, bucket.hangs = b"rank-00000-00020", True
+    quick = "from tpuloop.checkpoint import bucket\nbucket.LEAST_SILENCE_S = 0\n"
+    Path("impatient.py").write_text(Path("impatient.py").read_text() + quick)
+    child = train(bucket, *LARGE, "parallel.timeout_s=12")
+    child.wait_for(lambda: "no byte has moved for 2 s. Trying again" in child.text("err"))
+    if comes_back:
+        bucket.down = False
+        child.wait().ok()
+        assert_like_a_large_run_on_a_disk(bucket)
+    else:
+        result = child.wait()
+        assert result.code == 1 and re.search("was not saved: .* no byte has moved", result.err)
+
+
 @ONLY_S3
 def test_an_upload_that_has_stopped_is_a_stall(bucket):
     bucket.cut_at, bucket.hangs = b"rank-00000-00020", True
@@ -218,18 +255,26 @@ def test_an_upload_that_has_stopped_is_a_stall(bucket):
 
 @ONLY_S3
 def test_a_datasets_reads_do_not_pass_for_a_saves_progress(bucket):
-    url = bucket.url
+    url, bucket.rate = bucket.url, 10**6
 
     def moved():
         import fsspec
 
         storage = open_storage(url)
-        storage.replace("data", bytes(10**5))
-        before = storage.on_the_wire()
-        assert len(fsspec.url_to_fs(url)[0].cat_file(f"{url}/data")) == 10**5
-        by_dataset = storage.on_the_wire() - before
-        storage.read("data", 10**5)
-        return by_dataset, storage.on_the_wire() - before
+        storage.replace("data", bytes(10**6))
+
+        def during(read):
+            """A connection is counted only while it is open."""
+            before = storage.on_the_wire()
+            with ThreadPoolExecutor(1) as pool:
+                reading = pool.submit(read)
+                while not wait([reading], 0.01).done:
+                    storage.on_the_wire()
+            assert len(reading.result()) == 10**6
+            return storage.on_the_wire() - before
+
+        by_dataset = during(lambda: fsspec.url_to_fs(url)[0].cat_file(f"{url}/data"))
+        return by_dataset, during(lambda: storage.read("data", 10**6))
 
     by_dataset, by_us = isolated(moved, env=bucket.env)
     assert by_dataset < 10**3 and by_us > 10**5

@@ -70,6 +70,11 @@ def test_the_rows_of_a_long_document_convert_each_token_once():
     assert 2 * 4000 <= len(converted) < 3 * 4000  # as tokens and as labels
 
 
+def test_an_absurd_length_is_found_before_its_rows_are_planned():
+    with pytest.raises(tpuloop.Error, match="document 1 has 1000000000000000 tokens, but it has 5"):
+        Pack(documents([3, 5]), 8, [3, 10**15])
+
+
 def test_own_labels_are_kept_from_arrays_and_tensors():
     ids = np.arange(1, 4, dtype=np.uint16)
     data = [{"input_ids": ids, "labels": [7, -100, 9]}, {"input_ids": torch.tensor([4, 5])}]

@@ -83,6 +83,12 @@ def test_plot_draws_each_metric_and_marks_restarts(capsys):
     assert ">speed/samples_per_s</text>" in drawing and ">train/grad_norm</text>" in drawing
     assert drawing.count("stroke-dasharray") == 2 * 6 + 1  # in each panel, and in the legend
     assert main(["plot", "nowhere"]) == 2 and "is it a run folder" in capsys.readouterr().err
+    Path("run/metrics.jsonl").unlink()
+    assert main(["plot", "run"]) == 2 and "next launch writes it" in capsys.readouterr().err
+    fit("run_dir=_costs $5$")
+    Path("_costs $5$/metrics.jsonl").unlink()
+    fit("run_dir=_costs $5$")
+    assert main(["plot", "_costs $5$"]) == 0
 
 
 def test_one_setting_captures_a_profile(device):

@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+import signal
+import threading
+import time
 from pathlib import Path
 
 import jobs
@@ -13,11 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpuloop
-from tpuloop.checkpoint import history, parts
+from tpuloop.checkpoint import history, parts, progress
+from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import StoredTensor
 from tpuloop.checkpoint.mounts import trap_of
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.checkpoint.write import Writer
 from tpuloop.cli import main
 from tpuloop.report import metrics
 
@@ -113,6 +118,53 @@ def test_on_a_signal_the_run_says_how_long_its_save_should_take():
     first = cli("train", name, env={"FAULT": "term step 2"})
     assert first.code == 143 and "should take about 1 s, at a guess" in first.out
     assert "s, by the last save" in cli("train", name, env={"FAULT": "term step 3"}).out
+
+
+def test_a_signal_while_a_save_waits_is_answered_at_once_and_costs_no_third_save(
+    monkeypatch, capsys
+):
+    check, said, due = Lease.check_is_there, [], []
+
+    class Watched(jobs.Job):
+        def after_step(self):
+            due.append(self.state.step)
+
+    def wait(writer, unless=lambda: False):
+        if due[-1:] == [4] and writer.in_flight_s() and not said:
+            os.kill(os.getpid(), signal.SIGTERM)
+            said.append("")
+        plain_wait(writer, unless)
+
+    def slowly(lease):
+        """Holds the first save until the run has answered the signal."""
+        deadline = time.monotonic() + 10
+        while threading.current_thread().name == "tpuloop-writer" and time.monotonic() < deadline:
+            if said:
+                said.append(capsys.readouterr().out)
+            if "should take" in "".join(said):
+                break
+            time.sleep(0.05)
+        check(lease)
+
+    plain_wait = Writer.wait
+    monkeypatch.setattr(Writer, "wait", wait)
+    monkeypatch.setattr(Lease, "check_is_there", slowly)
+    with pytest.raises(SystemExit):
+        Watched(job(checkpoint__every_steps=2)).fit()
+    assert "The save in flight and one more should take about" in "".join(said)
+    assert saved_steps("run") == [2, 4] and due == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("complete", "on_the_wire", "line"),
+    [
+        (0, 50e6, "50.0MB of 100MB, 5.00MB/s, 00:10 left"),
+        (90e6, 101e6, "100MB of 100MB, 10.0MB/s, 00:00 left"),
+        (20e6, 150e6, "20.0MB of 100MB complete, after moving 150MB"),
+    ],
+)
+def test_bytes_that_are_sent_again_do_not_pass_for_progress(complete, on_the_wire, line):
+    assert progress.pace(complete, on_the_wire, 100e6, 10) == line
 
 
 def test_a_launch_decodes_only_the_end_of_the_speeds_and_passes_over_damage(monkeypatch):

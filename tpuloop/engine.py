@@ -121,6 +121,8 @@ class Engine:
         decision = policy.decide(config.checkpoint, state, requests, checkpointer.is_saved)
         if decision.save:
             self.__save()
+            if decision.go_on and self.__control.interrupted():  # this save will do for the signal
+                return False
         return decision.go_on
 
     def __read_step(self) -> dict[str, float]:
@@ -140,10 +142,10 @@ class Engine:
         self.__read_step()  # refuses any step so far whose loss was not finite, logged or not
         self.__runner.confirm()
         self.__reporter.count_compiles("training")
-        if self.__control.signal:
-            self.__checkpointer.say_how_long(self.state)
         # Every rank joins, and the files are written in the background.
-        self.__checkpointer.save(self.state, self.__edits, self.__reporter.flush)
+        self.__checkpointer.save(
+            self.state, self.__edits, self.__reporter.flush, self.__control.heard
+        )
         self.__control.restart_save_timer()
 
     def __evaluate(self) -> None:

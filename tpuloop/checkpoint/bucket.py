@@ -1,6 +1,7 @@
 """Storage in a bucket, through fsspec: many transfers at once, each retried by itself."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -11,7 +12,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import fsspec
@@ -28,6 +29,11 @@ _RANGE = 8 * 2**20  # read by one request
 _LARGEST_PUT = 64 * 2**20
 _MOST_PARTS = 9000  # S3 takes 10,000
 _TCP_BYTES_AT = 120  # those acknowledged and received, in Linux's tcp_info
+# A client's own clock runs while a request drains from the link's buffers, and it then sends the
+# request again in silence. So that clock is only a last resort, and `_heard` tells a dead link.
+_CLIENT_TIMEOUT_S = 600
+LEAST_SILENCE_S = 15.0
+_TIDYING_S = 30  # for a request that a run can do without
 
 if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiting on a dead thread
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
@@ -45,6 +51,7 @@ class Bucket(Storage):
         self._slots = threading.Semaphore(_STREAMS)
         self._answered = self._warned = -math.inf  # when each last happened
         self._wire, self._counts = 0, weakref.WeakKeyDictionary[Any, int]()
+        self._counting = threading.Lock()
         try:
             self._fs = _client(scheme, os.getpid())
         except ImportError:
@@ -55,7 +62,7 @@ class Bucket(Storage):
 
     def list(self, folder: str) -> dict[str, int | None]:
         try:
-            entries = self._retry("list", folder, self._fs.ls, detail=True)
+            entries = self._request("list", folder, self._fs._ls, detail=True)
         except FileNotFoundError:
             return {}
         prefix = self.url(folder).partition("://")[2] + "/"
@@ -71,7 +78,7 @@ class Bucket(Storage):
         def read_range(start: int) -> int:
             window = buffer[start : start + _RANGE]
             span = {"start": offset + start, "end": offset + start + len(window)}
-            data = self._retry("read", path, self._fs.cat_file, **span)[: len(window)]
+            data = self._request("read", path, self._fs._cat_file, **span)[: len(window)]
             window[: len(data)] = data
             self.moved += len(data)
             return len(data)
@@ -83,18 +90,18 @@ class Bucket(Storage):
             self.replace(path, b"".join(chunks))
         else:  # only an export is so large: a checkpoint comes in parts
             self.abort_uploads(path)
-            self._retry("upload", path, self._stream, chunks)
+            self._retry("upload", path, lambda url: self._stream(url, chunks))
 
     def replace(self, path: str, data: bytes) -> None:
-        self._retry("upload", path, self._fs.pipe_file, data)
+        self._request("upload", path, self._fs._pipe_file, data)
         self.moved += len(data)
 
     def create(self, path: str, data: bytes) -> None:
-        self._retry("create", path, self._fs.pipe_file, data, mode="create")
+        self._request("create", path, self._fs._pipe_file, data, mode="create")
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._retry("delete", path, self._fs.rm_file)  # not `rm`, which expands wildcards
+            self._request("delete", path, self._fs._rm_file)  # not `rm`, which expands wildcards
 
     def remove_bare_folder(self, folder: str) -> None:
         inside = self.list(folder)
@@ -103,21 +110,23 @@ class Bucket(Storage):
                 self.remove_bare_folder(f"{folder}/{name}")
             bucket, key, *_ = self._fs.split_path(self.url(folder))
             with contextlib.suppress(Exception):  # one that stays costs only a listing
-                self._fs.call("DELETE", "b/{}/folders/{}", bucket, f"{key}/")
+                self._fs.call("DELETE", "b/{}/folders/{}", bucket, f"{key}/", timeout=_TIDYING_S)
 
     def abort_uploads(self, prefix: str) -> None:
         if not self._is_s3:  # GCS bills nothing for an upload that was never finished
             return
         bucket, key, *_ = self._fs.split_path(self.url(prefix))
         with contextlib.suppress(Exception):  # it takes rights that a run does not need
-            found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key)
+            call = functools.partial(self._fs.call_s3, Bucket=bucket, timeout=_TIDYING_S)
+            found = call("list_multipart_uploads", Prefix=key)
             for upload in found.get("Uploads", []):
                 which = {"Key": upload["Key"], "UploadId": upload["UploadId"]}
-                self._fs.call_s3("abort_multipart_upload", Bucket=bucket, **which)
+                call("abort_multipart_upload", **which)
 
     def on_the_wire(self) -> int:
         """By the kernel's count for each connection: neither client reports inside a request."""
-        with contextlib.suppress(AttributeError, RuntimeError):  # not Linux, or one has just closed
+        # Either error means that this is not Linux, or that a connection has just closed.
+        with self._counting, contextlib.suppress(AttributeError, RuntimeError):
             for transport in tuple(self._fs.loop._transports.values()):
                 with contextlib.suppress(OSError, struct.error):
                     get = transport.get_extra_info("socket").getsockopt
@@ -142,13 +151,32 @@ class Bucket(Storage):
             file.closed = True  # or closing it would commit the part that was sent
             raise
 
-    def _retry(self, action: str, path: str, fn: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        """`fn(url, *args, **kw)`, until it works, or the store has been down for `patience_s`."""
+    def _request(self, action: str, path: str, fn: Any, *args: Any, **kw: Any) -> Any:
+        """`fn` is one of the client's coroutines, which fsspec names with an underscore."""
+        return self._retry(action, path, lambda url: self._heard(fn(url, *args, **kw)))
+
+    def _heard(self, request: Coroutine[Any, Any, Any]) -> Any:
+        """The request's result, unless the whole link falls silent first."""
+        future = asyncio.run_coroutine_threadsafe(request, self._fs.loop)
+        limit = max(LEAST_SILENCE_S, self._patience_s / 3)
+        life, since = None, time.monotonic()
+        try:
+            while not concurrent.futures.wait([future], limit / 20).done:
+                if life != (life := (self.on_the_wire(), self._answered)):
+                    since = time.monotonic()
+                elif time.monotonic() > since + limit:
+                    raise TimeoutError(f"no byte has moved for {limit:.0f} s")
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _retry(self, action: str, path: str, attempt: Callable[[str], Any]) -> Any:
+        """`attempt(url)`, until it works, or the store has been down for `patience_s`."""
         url, down_since, pause = self.url(path), None, 0.5
         while True:
             try:
                 with self._slots:
-                    result = fn(url, *args, **kw)
+                    result = attempt(url)
                 self._answered = time.monotonic()
                 return result
             except (FileNotFoundError, FileExistsError) as error:
@@ -181,12 +209,17 @@ def _client(scheme: str, _pid: int) -> Any:
     threading.Thread(target=loop.run_forever, name="tpuloop-bucket", daemon=True).start()
     options: dict[str, Any] = {"loop": loop, "skip_instance_cache": True}
     options["use_listings_cache"] = False  # it would hide what other hosts write
+    own = fsspec.config.apply_config(kind, {})  # the user's settings win
     if scheme == "s3":
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": _STREAMS, **own}
+        ours = {"max_pool_connections": _STREAMS, "read_timeout": _CLIENT_TIMEOUT_S}
+        options["config_kwargs"] = ours | own.get("config_kwargs", {})
         options["fixed_upload_size"] = True  # as R2 requires
     elif kind.__module__.startswith("gcsfs."):  # its default opens gRPC, after which forks crash
+        from aiohttp import ClientTimeout
         from gcsfs.core import GCSFileSystem as kind  # type: ignore[no-redef]
+
+        timeout = ClientTimeout(sock_connect=30, sock_read=_CLIENT_TIMEOUT_S)
+        options["requests_timeout"] = own.get("requests_timeout", timeout)
     return kind(**options)
 
 

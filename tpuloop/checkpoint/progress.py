@@ -31,7 +31,7 @@ class Watcher(NamedTuple):
                     self.on_life()
                 if (seconds := time.monotonic() - began) > line_at:
                     line_at = seconds + LINE_EVERY_S
-                    self.say(f"{what}: {_pace(max(moved), total, seconds)}")
+                    self.say(f"{what}: {pace(*moved, total, seconds)}")
 
         threading.Thread(target=watch, name="tpuloop-progress", daemon=True).start()
         try:
@@ -44,7 +44,11 @@ def in_bytes(count: float) -> str:
     return tqdm.format_sizeof(count, "B")
 
 
-def _pace(moved: int, total: int, seconds: float) -> str:
+def pace(complete: int, on_the_wire: int, total: int, seconds: float) -> str:
+    moved = max(complete, on_the_wire)
+    if total and moved > 1.1 * (most := max(complete, total)):  # retries, so no end can be told
+        return f"{in_bytes(complete)} of {in_bytes(most)} complete, after moving {in_bytes(moved)}"
+    moved = min(moved, max(complete, total)) if total else moved
     text = f"{in_bytes(moved)} of {in_bytes(max(moved, total))}"
     if not moved:
         return text

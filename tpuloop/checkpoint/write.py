@@ -49,6 +49,7 @@ class Writer:
         self._saves = collections.Counter[int]()  # by step, so that no name is used twice
         self.last: Name | None = None
         self.write_s: float | None = None  # how long the latest save's files took
+        self.size = 0  # this rank's bytes in the latest save
         self._began: float | None = None  # while one is in flight
 
     def start(self, save: Save) -> None:
@@ -56,6 +57,7 @@ class Writer:
         step = save.header.step
         self.last = Name(step, self._lease.number, self._saves[step])
         self._saves[step] += 1
+        self.size = sum(part.data.nbytes for held in save.snapshot.slices.values() for part in held)
         self._began = time.monotonic()
         # A daemon, so that a second Ctrl-C does not wait for it.
         self._thread = threading.Thread(
@@ -73,15 +75,14 @@ class Writer:
         began = self._began
         return None if began is None else time.monotonic() - began
 
-    def wait(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
+    def wait(self, unless: Callable[[], object] = lambda: False) -> None:
+        while self._thread is not None and self._thread.is_alive() and not unless():
+            self._thread.join(0.1)
         self.check()
 
     def _run(self, name: Name, save: Save) -> None:
-        size = sum(part.data.nbytes for held in save.snapshot.slices.values() for part in held)
         try:
-            with self._watcher.watching(self._storage, f"Saving step {name.step}", size):
+            with self._watcher.watching(self._storage, f"Saving step {name.step}", self.size):
                 manifest = self._write(name, save)
                 self._group.all_or_none(lambda: self._after_commit(name, manifest, save))
         except BaseException as error:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from tpuloop.checkpoint.manifest import METRICS
-from tpuloop.checkpoint.run_folder import open_storage
+from tpuloop.checkpoint.run_folder import CHECKPOINTS, open_storage
 from tpuloop.errors import ConfigError
 from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts, read_speed, speed_rows
 
@@ -40,7 +40,10 @@ def _read(location: str) -> tuple[Curves, set[int]]:
                 if not (re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) is str):
                     curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
     except FileNotFoundError:
-        raise ConfigError(f"{storage.root} has no {METRICS}: is it a run folder?") from None
+        hint = "is it a run folder?"
+        if storage.list(CHECKPOINTS):
+            hint = "the next launch writes it again, from the checkpoints"
+        raise ConfigError(f"{storage.root} has no {METRICS}: {hint}") from None
     except (ValueError, TypeError, KeyError) as error:
         file = storage.url(METRICS)
         raise ConfigError(f"{file} is damaged, until the next launch: {error}") from None

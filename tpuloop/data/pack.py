@@ -18,6 +18,7 @@ Integers = NDArray[np.int64]
 
 _WHOLE = slice(None)
 _CHECKED = 64  # documents
+_MANY_ROWS = 10**6  # for one document
 
 
 class Pack(Dataset[dict[str, Tensor]]):
@@ -39,6 +40,8 @@ class Pack(Dataset[dict[str, Tensor]]):
 
         # A piece is a document, or one row's worth of a longer one.
         pieces = -(-self._lengths // self.length)
+        if pieces.max() > _MANY_ROWS:  # a wrong length could fill the memory with its plan
+            self._read(int(pieces.argmax()), slice(0))
         documents = np.repeat(np.arange(count), pieces)
         starts = np.arange(len(documents)) - np.repeat(np.cumsum(pieces) - pieces, pieces)
         starts *= self.length

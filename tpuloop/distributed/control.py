@@ -46,7 +46,7 @@ class Control(Signals):
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         super().__exit__()
-        self.signal = self.signal or self.received  # it may have come after the last agreement
+        self.signal = self.heard()  # it may have come after the last agreement
         if self.signal and kind is GeneratorExit:
             _pass_on(signal.Signals(self.signal))
 
@@ -75,6 +75,10 @@ class Control(Signals):
         """Whether any rank has had a signal. Other requests wait for `agree`."""
         (self.signal,) = self._group.all_max([self.received])
         return self.signal != 0
+
+    def heard(self) -> int:
+        """The signal that this rank knows of, without asking the others."""
+        return self.signal or self.received
 
     def exit_if_signalled(self) -> None:
         if self.signal:

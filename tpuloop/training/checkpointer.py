@@ -71,32 +71,42 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, state: State, edits: Edits, on_commit: Callable[[], None]) -> None:
+    def save(
+        self,
+        state: State,
+        edits: Edits,
+        on_commit: Callable[[], None],
+        signal: Callable[[], int] = lambda: 0,
+    ) -> None:
         """Copy the state to host memory. A thread writes it while training goes on."""
+        self._watchdog.phase(Phase.WRITING)
+        self._writer.wait(unless=signal)
+        if (running_s := self._writer.in_flight_s()) is not None:
+            self._say_how_long(self._writer.size, running_s)
         self.wait()  # for the last save, whose memory this one reuses
         self._watchdog.phase(Phase.COPYING)
         self._backend.sync()
         edits.collect()
         header = entries.header(self._settings, state, self._backend.description)
         items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
+        if running_s is None and signal():
+            tensors = snapshot.outline(items, 0)[1].values()
+            self._say_how_long(sum(t.numel() * t.element_size() for t, _ in tensors))
         copy = snapshot.take(items, self._backend.layout, self._group.rank, self._group.size)
         segments, header.earlier_metrics, rows = self._history.split(state.history)
         files = {METRICS: rows, **state.extras}
         self._writer.start(Save(header, copy, files, on_commit, segments))
         self._saved = header.step, header.progress
 
-    def say_how_long(self, state: State) -> None:
-        """Before the save on a signal, which has to fit in the machine's notice."""
-        items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
-        size = sum(t.numel() * t.element_size() for t, _ in snapshot.outline(items, 0)[1].values())
+    def _say_how_long(self, size: int, running_s: float | None = None) -> None:
+        """After a signal, saving has to fit in the machine's notice."""
         timed = self._writer.write_s or (self._restored and self._restored[0].manifest.write_s)
-        seconds = timed or size / _USUAL_BYTES_PER_S
-        if (running := self._writer.in_flight_s()) is not None:  # it must end first
-            seconds += max(0, seconds - running)
+        what, seconds = f"The save of {in_bytes(size)}", timed or size / _USUAL_BYTES_PER_S
+        if running_s is not None:
+            what = "The save in flight and one more"
+            seconds = 2 * max(seconds, running_s) - running_s
         basis = "by the last save" if timed else "at a guess"
-        self._console.say(
-            f"The save of {in_bytes(size)} should take about {math.ceil(seconds):,} s, {basis}."
-        )
+        self._console.say(f"{what} should take about {math.ceil(seconds):,} s, {basis}.")
 
     def is_saved(self, state: State) -> bool:
         return self._saved == (state.step, state.progress)
