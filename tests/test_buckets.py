@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import re
 import shutil
 import signal
@@ -211,7 +212,7 @@ def test_a_slow_upload_that_moves_is_no_stall_and_a_late_outage_in_it_is_retried
 
 
 def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket):
-    url, bucket.rate = bucket.url, 200_000
+    url, bucket.rate = bucket.url, 3 * 10**6
 
     def upload():
         import aiohttp
@@ -219,15 +220,26 @@ def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket
         import impatient  # noqa: F401
         import s3fs
 
-        s3fs.S3FileSystem.read_timeout = 0.5  # for the clients' 15 s and 60 s
-        gcsfs.core.DEFAULT_REQUESTS_TIMEOUT = aiohttp.ClientTimeout(sock_read=0.5)
+        s3fs.S3FileSystem.read_timeout = 0.3  # for the clients' 15 s and 60 s
+        gcsfs.core.DEFAULT_REQUESTS_TIMEOUT = aiohttp.ClientTimeout(sock_read=0.3)
         storage = open_storage(url, patience_s=0)  # so that a retry is an error
-        storage.replace("data", bytes(400_000))
+        storage.replace("data", bytes(6 * 10**6))
         return storage.list("")
 
     assert isolated(lambda: sys.path.insert(0, ".") or upload(), env=bucket.env) == {
-        "data": 400_000
+        "data": 6 * 10**6
     }
+
+
+@ONLY_S3
+def test_a_first_save_in_flight_gives_its_pace_to_the_estimate(bucket):
+    bucket.rate = 10**4
+    child = train(bucket, *LARGE, "train.steps=4", "model.width=100000")
+    child.wait_for(lambda: "Saving step 3" in child.text("out"))
+    os.kill(child.pid, signal.SIGTERM)
+    child.wait_for(lambda: "should take" in child.text("out"))
+    bucket.rate = None
+    assert int(re.search(r"one more should take about (\d+) s", child.wait().out)[1]) > 5
 
 
 @pytest.mark.parametrize("comes_back", [True, False])

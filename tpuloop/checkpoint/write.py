@@ -51,6 +51,7 @@ class Writer:
         self.write_s: float | None = None  # how long the latest save's files took
         self.size = 0  # this rank's bytes in the latest save
         self._began: float | None = None  # while one is in flight
+        self._wire_before = 0
 
     def start(self, save: Save) -> None:
         """Begin a save. `wait` before taking the snapshot, which reuses the last one's memory."""
@@ -58,7 +59,7 @@ class Writer:
         self.last = Name(step, self._lease.number, self._saves[step])
         self._saves[step] += 1
         self.size = sum(part.data.nbytes for held in save.snapshot.slices.values() for part in held)
-        self._began = time.monotonic()
+        self._began, self._wire_before = time.monotonic(), self._storage.on_the_wire()
         # A daemon, so that a second Ctrl-C does not wait for it.
         self._thread = threading.Thread(
             target=self._run, args=(self.last, save), name="tpuloop-writer", daemon=True
@@ -74,6 +75,11 @@ class Writer:
     def in_flight_s(self) -> float | None:
         began = self._began
         return None if began is None else time.monotonic() - began
+
+    def bytes_per_s(self) -> float:
+        """Of the save in flight, so far. 0 if there is none, or if it has only just begun."""
+        seconds = self.in_flight_s() or 0
+        return (self._storage.on_the_wire() - self._wire_before) / seconds if seconds > 1 else 0
 
     def wait(self, unless: Callable[[], object] = lambda: False) -> None:
         while self._thread is not None and self._thread.is_alive() and not unless():

@@ -101,7 +101,8 @@ class Checkpointer:
     def _say_how_long(self, size: int, running_s: float | None = None) -> None:
         """After a signal, saving has to fit in the machine's notice."""
         timed = self._writer.write_s or (self._restored and self._restored[0].manifest.write_s)
-        what, seconds = f"The save of {in_bytes(size)}", timed or size / _USUAL_BYTES_PER_S
+        seconds = timed or size / (self._writer.bytes_per_s() or _USUAL_BYTES_PER_S)
+        what = f"The save of {in_bytes(size)}"
         if running_s is not None:
             what = "The save in flight and one more"
             seconds = 2 * max(seconds, running_s) - running_s
