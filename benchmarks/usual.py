@@ -52,3 +52,9 @@ def measure():
     for name, target in targets.items():
         slower = ratio(times[name], times[name.partition(":")[0]])
         yield f"time of a step with 10x the tensors, {name}", "few", slower, "<=", target
+    few, many = (
+        statistics.median(times[f"tpuloop_compiled{size}"])
+        - statistics.median(times[f"graph_alone{size}"])
+        for size in ("", ":many")
+    )
+    yield "time of a step with 10x the tensors, less XLA's graph", "few", many / few, "", None
