@@ -232,6 +232,41 @@ def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket
 
 
 @ONLY_S3
+def test_a_slow_upload_is_not_taken_for_silence_where_the_kernel_counts_no_bytes(bucket):
+    url, bucket.rate = bucket.url, 10**6
+
+    def upload():
+        import socket
+
+        from tpuloop.checkpoint import bucket as module
+
+        del socket.TCP_INFO  # as on macOS
+        module.LEAST_SILENCE_S = 0.3
+        open_storage(url, patience_s=0).replace("data", bytes(10**6))
+        module.LEAST_SILENCE_S = 15
+        return open_storage(url).list("")
+
+    assert isolated(upload, env=bucket.env) == {"data": 10**6}
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_a_users_own_timeout_for_gcsfs_holds(bucket):
+    url, bucket.rate = bucket.url, 10**6
+
+    def upload():
+        import aiohttp
+        import fsspec.config
+        import impatient  # noqa: F401
+
+        fsspec.config.conf["gs"]["session_kwargs"] = {"timeout": aiohttp.ClientTimeout(total=0.3)}
+        with pytest.raises(tpuloop.Error) as caught:
+            open_storage(url, patience_s=0).replace("data", bytes(10**6))
+        return str(caught.value)
+
+    assert "Timeout" in isolated(lambda: sys.path.insert(0, ".") or upload(), env=bucket.env)
+
+
+@ONLY_S3
 def test_a_first_save_in_flight_gives_its_pace_to_the_estimate(bucket):
     bucket.rate = 10**4
     child = train(bucket, *LARGE, "train.steps=4", "model.width=100000")

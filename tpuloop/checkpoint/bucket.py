@@ -164,7 +164,7 @@ class Bucket(Storage):
             while not concurrent.futures.wait([future], limit / 20).done:
                 if life != (life := (self.on_the_wire(), self._answered)):
                     since = time.monotonic()
-                elif time.monotonic() > since + limit:
+                elif self._wire and time.monotonic() > since + limit:  # 0 if nothing is counted
                     raise TimeoutError(f"no byte has moved for {limit:.0f} s")
             return future.result()
         finally:
@@ -218,8 +218,9 @@ def _client(scheme: str, _pid: int) -> Any:
         from aiohttp import ClientTimeout
         from gcsfs.core import GCSFileSystem as kind  # type: ignore[no-redef]
 
-        timeout = ClientTimeout(sock_connect=30, sock_read=_CLIENT_TIMEOUT_S)
-        options["requests_timeout"] = own.get("requests_timeout", timeout)
+        timeout = own.get("requests_timeout") or (own.get("session_kwargs") or {}).get("timeout")
+        long = ClientTimeout(sock_connect=30, sock_read=_CLIENT_TIMEOUT_S)
+        options["requests_timeout"] = timeout or long
     return kind(**options)
 
 
