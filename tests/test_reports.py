@@ -85,7 +85,6 @@ def test_plot_draws_each_metric_and_marks_restarts(capsys):
     assert main(["plot", "nowhere"]) == 2 and "is it a run folder" in capsys.readouterr().err
     Path("run/metrics.jsonl").unlink()
     assert main(["plot", "run"]) == 2 and "next launch writes it" in capsys.readouterr().err
-    fit("run_dir=_costs $5$")
     Path("_costs $5$/metrics.jsonl").unlink()
     fit("run_dir=_costs $5$")
     assert main(["plot", "_costs $5$"]) == 0

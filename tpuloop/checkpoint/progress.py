@@ -46,11 +46,12 @@ def in_bytes(count: float) -> str:
 
 def pace(complete: int, on_the_wire: int, total: int, seconds: float) -> str:
     moved = max(complete, on_the_wire)
-    if total and moved > 1.1 * (most := max(complete, total)):  # retries, so no end can be told
-        return f"{in_bytes(complete)} of {in_bytes(most)} complete, after moving {in_bytes(moved)}"
-    moved = min(moved, max(complete, total)) if total else moved
-    text = f"{in_bytes(moved)} of {in_bytes(max(moved, total))}"
+    total = max(complete, total) if total else moved
+    if moved > 1.1 * total:  # retries, so no end can be told
+        return f"{in_bytes(complete)} of {in_bytes(total)} complete, after moving {in_bytes(moved)}"
+    moved = min(moved, total)
+    text = f"{in_bytes(moved)} of {in_bytes(total)}"
     if not moved:
         return text
-    left = tqdm.format_interval(max(0, total - moved) * seconds / moved)
+    left = tqdm.format_interval((total - moved) * seconds / moved)
     return f"{text}, {in_bytes(moved / seconds)}/s, {left} left"
