@@ -19,7 +19,6 @@ from workloads import part
 import tpuloop
 from tpuloop.report.metrics import encode_row
 from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.edits import Edits
 
 ROUNDS = 9
 
@@ -71,7 +70,7 @@ def save_and_load(folder, mb, rounds):
     times = {name: [] for name in ("stall", "commit", "load", "save", "fsync", "torch_load")}
     for state in engine.steps():
         saver = part(engine, Checkpointer)
-        stall = timed(lambda: saver.save(state, part(engine, Edits), lambda: None))  # noqa: B023
+        stall = timed(lambda: saver.save(state, dict, lambda: None))  # noqa: B023
         commit = stall + timed(saver.wait)
         with plain.open("wb") as file:
             save = timed(lambda: torch.save(state.model.state_dict(), file))  # noqa: B023

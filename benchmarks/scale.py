@@ -9,7 +9,6 @@ from workloads import part
 from tpuloop.backends import Backend
 from tpuloop.report.metrics import encode_row
 from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.edits import Edits
 
 ROUNDS, XLA_MB = 41, 600
 
@@ -20,8 +19,8 @@ def saves(folder, kept, rows):
     for state in engine.steps():
         for _ in range(rows // kept if state.step <= kept else 100):
             state.history += encode_row(state.step, {"train/loss": 1 / 3, "train/lr": 1 / 7})
-        saver, edits = part(engine, Checkpointer), part(engine, Edits)
-        seconds = timed(lambda: (saver.save(state, edits, lambda: None), saver.wait()))  # noqa: B023
+        saver = part(engine, Checkpointer)
+        seconds = timed(lambda: (saver.save(state, dict, lambda: None), saver.wait()))  # noqa: B023
         if state.step > kept:
             yield seconds
 
@@ -51,7 +50,7 @@ def on_xla(folder):
         xm.wait_device_ops()
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = resident("VmRSS")
-        stalls.append(timed(lambda: saver.save(state, part(engine, Edits), lambda: None)))  # noqa: B023
+        stalls.append(timed(lambda: saver.save(state, dict, lambda: None)))  # noqa: B023
         saver.wait()
         if state.step == 1:
             memory = (resident("VmHWM") - before) / (XLA_MB * 1e6)

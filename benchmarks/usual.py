@@ -43,6 +43,10 @@ def measure():
     speed = ratio(times["trainer"], times["tpuloop_compiled"])
     yield "XLA speed replayed, Llama with LoRA", "Trainer", speed, ">=", 5
 
+    times = race("deep_llama", "xla", ["tpuloop_compiled", "usual_after_step"])
+    slower = ratio(times["usual_after_step"], times["tpuloop_compiled"])
+    yield "XLA time replayed, 32-layer Llama with after_step", "with no hook", slower, "", None
+
     targets = {
         "tpuloop_compiled:many": 10,
         "tpuloop_compiled:frozen": None,

@@ -60,14 +60,17 @@ few, many, frozen = (
 jpeg = own = dropout
 
 
-def llama():
+def llama(layers=4):
     import peft
     import transformers
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=4, **sizes)
+    config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=layers, **sizes)
     lora = peft.LoraConfig(task_type="CAUSAL_LM")
     return peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+
+
+deep_llama = functools.partial(llama, layers=32)
 
 
 class Own(TensorDataset):
@@ -101,9 +104,9 @@ def build(name):
         data = Own(*data.tensors)
     if name == "jpeg":
         data = Jpegs()
-    if name == "llama":
+    if "llama" in name:
         data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (SAMPLES, 16))]
-    batch = {"transformer": 4, "llama": 4, "wide": 512}.get(name, BATCH)
+    batch = {"transformer": 4, "llama": 4, "deep_llama": 4, "wide": 512}.get(name, BATCH)
     return globals()[name](), data, batch
 
 

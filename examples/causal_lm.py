@@ -48,6 +48,9 @@ class CausalLM(tpuloop.Engine):
         # Trained weights stay fp32: train.precision makes the arithmetic bf16.
         return AutoModelForCausalLM.from_pretrained(self.config.params["model"], dtype="float32")
 
+    def setup(self):
+        self.state.ignore("tokenizer", "blocks")  # each launch reads them again
+
     def build_optimizer(self, model):
         matrices = [p for p in model.parameters() if p.dim() > 1]
         biases_and_norms = [p for p in model.parameters() if p.dim() <= 1]

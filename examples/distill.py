@@ -40,7 +40,8 @@ class Student(Teacher):
     def setup(self):
         teacher = network(256).requires_grad_(False).eval()
         teacher.load_state_dict(tpuloop.load(f"{self.config.run_dir}-teacher")["model"])
-        self.teacher = self.place(teacher)  # it never changes, so it is placed but not tracked
+        self.teacher = self.place(teacher)
+        self.state.ignore("teacher")  # each launch loads the same, so no checkpoint needs it
 
     def loss(self, batch):
         images, heat = batch[0], self.config.params["temperature"]

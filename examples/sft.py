@@ -53,6 +53,9 @@ class Sft(tpuloop.Engine):
             )
         return model
 
+    def setup(self):
+        self.state.ignore("tokenizer", "chats")  # each launch reads them again
+
     def summarize(self, values):
         prompt, answer = self.sample(self.chats[-1], self.config.params["sample_tokens"])
         if self.rank == 0:

@@ -1,7 +1,8 @@
-"""Draws small jobs from seeds, and checks that each is exact, or else says that it is not.
+"""Draws small jobs from seeds, and checks that each is exact, with no warning.
 
 A resumed run must equal the straight one bit for bit. A replayed run must equal the traced one to
-rounding, and so must a plain loop, if the job has no randomness.
+rounding, and so must a plain loop, if the job has no randomness. Only a job with state in a global
+may differ, and it must be caught whenever a kill has left a row that shows it.
 
 `make hunt` runs the long form, and test_hunt.py a short one. `ARGS=--help` lists the options.
 """
@@ -29,11 +30,19 @@ from hunt_runs import PlainLoop, new_engine
 
 import tpuloop
 
-PROMISE = "will be bit-identical"
+# These are about speed, and not about results.
+OF_SPEED = (
+    "must read data.train again",
+    "read by one worker",
+    "train.compile:",
+    "XLA",
+    "a step reads",
+)
 # Rounding stays below a tenth of this, and one stale or skipped step is many times as much.
 ROUNDING = {"rtol": 1e-4, "atol": 3e-5}
 LONG = {"cpu": 1000, "xla": 100}
-COUNTED = "ran", "compared with the plain loop", "replayed", "refused", "inexact, and said so"
+COUNTED = ["ran", "compared with the plain loop", "replayed", "refused", "said bit for bit"]
+COUNTED += ["with state in a global", "caught"]
 
 
 class Refused(Exception):
@@ -47,7 +56,7 @@ class Outcome(NamedTuple):
 
 class Trained(NamedTuple):
     outcome: Outcome
-    promised: dict[int, bool]  # by the step from which a launch resumed
+    verdicts: set[str]  # of the resumes that had rows to compare
     replayed: bool
 
 
@@ -60,11 +69,11 @@ def stage(name):
 
 
 def train(job, launches, run_dir, show):
-    promised, start, first_forward = {}, 0, next(menu.FORWARDS)
+    verdicts, start, first_forward = set(), 0, next(menu.FORWARDS)
     for launch in launches:
+        left = [row for row in rows(run_dir) if row["step"] > start] if start else []
         output = run_launch(job, launch, run_dir, show)
-        if start:
-            promised.setdefault(start, PROMISE in output)
+        verdicts |= check_output(job, output, left, rows(run_dir))
         start = max(saved_steps(run_dir), default=0)
         # Or a run that starts again from nothing would pass.
         if not launch.abandoned:
@@ -78,7 +87,28 @@ def train(job, launches, run_dir, show):
         state[name]["state"] = dict(sorted(state[name]["state"].items()))
     if not job.save_frozen:  # what the checkpoint leaves out must be as it was built
         state["model"] = menu.Net(job).state_dict() | state["model"]
-    return Trained(Outcome(state, rows(run_dir)), promised, forwards < job.steps * job.accumulate)
+    return Trained(Outcome(state, rows(run_dir)), verdicts, forwards < job.steps * job.accumulate)
+
+
+def check_output(job, output, left, now):
+    """`left` are the rows that the last launch logged after its last checkpoint."""
+    warnings = [line for line in output.splitlines() if line.startswith("warning:")]
+    expected = [*OF_SPEED, *(habit.warning for habit in job.habits if habit.warning)]
+    pairs = [(a, b) for a in left for b in now if a["step"] == b["step"] and a.keys() == b.keys()]
+    differing = [a["step"] for a, b in pairs if a != b]
+    if differing:
+        expected.append(f"step {differing[0]} does not repeat")
+        assert has_global(job) and expected[-1] in output, f"step {differing[0]} is not caught"
+    assert not [line for line in warnings if not any(text in line for text in expected)], warnings
+    says_so = output.count("bit for bit")
+    assert says_so <= (not differing) and says_so >= any(
+        "train/loss" in a for a, _ in pairs
+    ) - bool(differing)
+    return {"caught"} if differing else {"said bit for bit"} if says_so else set()
+
+
+def has_global(job):
+    return any(isinstance(habit, menu.InAGlobal) for habit in job.habits)
 
 
 def run_launch(job, launch, run_dir, show):
@@ -132,6 +162,10 @@ def assert_identical(job, resumed, straight):
         ]
     for row, wanted in zip(*outcomes, strict=True):
         assert row == wanted, f"{row} != {wanted}"
+    if any(isinstance(habit, menu.ReplaceInTheModelAlone) for habit in job.habits):
+        for state in (resumed.state, straight.state):  # a resume drops what no weight will use
+            for name in {"optimizer", "second"} & state.keys():
+                del state[name]
     assert_same(resumed.state, straight.state)
 
 
@@ -164,24 +198,11 @@ def check(job, folder, counts, show=False):
 
     with stage("the resumed run"):  # what the straight run took, this one may not refuse
         resumed = train(job, job.launches, folder / "resumed", show)
-    with stage("resumed against straight"):
-        try:
+    counts.update(resumed.verdicts)
+    counts["with state in a global"] += has_global(job)
+    if not has_global(job):
+        with stage("resumed against straight"):
             assert_identical(job, resumed.outcome, straight.outcome)
-        except AssertionError:
-            if not owned_up(job, resumed.promised):
-                raise
-            counts["inexact, and said so"] += 1
-    if not any(habit.may_be_doubted for habit in job.habits):
-        assert all(resumed.promised.values()), "an exact resume did not say that it would be"
-
-
-def owned_up(job, promised):
-    """Whether the first resume that lost state from outside State kept from promising."""
-    for habit in job.habits:
-        later = [promise for step, promise in promised.items() if step >= (habit.at or 1)]
-        if habit.may_be_inexact and later and not later[0]:
-            return True
-    return False
 
 
 def hunt(device, seeds, show=False):

@@ -3,6 +3,7 @@
 A habit acts on a `run`, which is an engine or the plain loop. It uses only what both have.
 """
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -17,6 +18,7 @@ from torch.optim import lr_scheduler, swa_utils
 BATCH, TRAIN_LENGTH, EVAL_LENGTH = 8, 36, 11  # neither length is a whole number of batches
 LAYERS = "body", "middle", "head"
 FORWARDS = itertools.count()  # training passes that ran as Python, which a replayed one does not
+GLOBAL_SCALE = 1.0  # each launch sets it back, as a new process would
 
 # A large eps keeps a gradient that is only rounding noise from becoming a whole step.
 OPTIMIZERS = {
@@ -59,15 +61,34 @@ class Net(nn.Module):
         return self.head(x.tanh()) / self.temperature
 
 
+GENERATORS = {  # how to make one, and how to draw from it
+    "numpy": (lambda: np.random.default_rng(1), lambda g: g.random()),
+    "unseeded": (lambda: np.random.default_rng(), lambda g: g.random()),
+    "torch": (torch.Generator, lambda g: torch.rand((), generator=g).item()),
+    "random": (lambda: random.Random(1), lambda g: g.random()),
+}
+
+
+class Noise:
+    """Numbers from a generator of its own."""
+
+    def __init__(self, kind):
+        make, self.draw = GENERATORS[kind]
+        self.generator = make()
+
+    def __call__(self):
+        return self.draw(self.generator)
+
+
 class Samples(torch.utils.data.Dataset):
     """With `ignored`, some micro-batches have no scored label, but every step has one."""
 
-    def __init__(self, length, ignored, noisy=False):
+    def __init__(self, length, ignored, noisy=False, generator=None):
         self.inputs = torch.randn(length, 6, generator=torch.Generator().manual_seed(length))
         self.labels = self.inputs[:, :3].argmax(1)
         if ignored:
             self.labels[torch.arange(length) % 12 < 5] = -100
-        self.noisy = noisy
+        self.noisy, self.noise = noisy, generator and Noise(generator)
 
     def __len__(self):
         return len(self.labels)
@@ -76,24 +97,34 @@ class Samples(torch.utils.data.Dataset):
         x = self.inputs[index]
         if self.noisy:
             x = x + 0.1 * (torch.randn(6) + float(np.random.randn()) + random.random())
-        return x, self.labels[index]
+        return x + (0.1 * self.noise() if self.noise else 0), self.labels[index]
 
 
 class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, samples):
-        self.samples = samples
+    """It may draw each epoch's order, from `random` or from a generator of its own."""
+
+    def __init__(self, samples, order=None):
+        self.samples, self.shuffles = samples, order is not None
+        self.noise = Noise(order) if order in GENERATORS else None
+
+    def order(self):
+        order = list(range(len(self.samples)))
+        if self.shuffles:
+            random.Random((self.noise or random.random)()).shuffle(order)
+        return order
 
     def __iter__(self):
-        return (self.samples[index] for index in range(len(self.samples)))
+        return (self.samples[index] for index in self.order())
 
 
 class StatefulStream(Stream):
     position = 0
 
     def __iter__(self):
-        while self.position < len(self.samples):
+        order = self.order()
+        while self.position < len(order):
             self.position += 1
-            yield self.samples[self.position - 1]
+            yield self.samples[order[self.position - 1]]
         self.position = 0
 
     def state_dict(self):
@@ -103,9 +134,13 @@ class StatefulStream(Stream):
         self.position = state["position"]
 
 
-def mixing_collate(samples):
-    x, labels = torch.utils.data.default_collate(samples)
-    return x.lerp(x[torch.randperm(len(x))], 0.3 * random.random()), labels
+class MixingCollate:
+    def __init__(self, generator):
+        self.noise = Noise(generator) if generator else random.random
+
+    def __call__(self, samples):
+        x, labels = torch.utils.data.default_collate(samples)
+        return x.lerp(x[torch.randperm(len(x))], 0.3 * self.noise()), labels
 
 
 class Knob:
@@ -137,8 +172,7 @@ class Habit:
     needs = ()  # fields of the job that must be true for the habit to matter
 
     may_be_refused = False  # by a tpuloop.Error, in the step in which it first acts
-    may_be_inexact = False  # after a resume that did not promise otherwise
-    may_be_doubted = False  # the resume must be exact, but need not promise it
+    warning = None  # what the run must say of a habit that is a mistake in itself
 
     def prepare(self, model):
         """Changes the new model, and returns a layer that the optimizer must leave out, if any."""
@@ -216,7 +250,8 @@ class ReplaceAndForgetState(Replace):
 class ReplaceInTheModelAlone(Replace):
     """The optimizer keeps the old parameters, which no module of State holds any more."""
 
-    may_be_refused = may_be_inexact = may_be_doubted = True
+    may_be_refused = True
+    warning = "holds parameters that are no longer in the model"
 
     def tell_optimizers(self, run, successors):
         pass
@@ -306,12 +341,11 @@ class DropoutRate(Habit):
 
 
 class Anneal(Habit):
-    """An untracked attribute that each step works out from its number, before it reads it."""
+    """An attribute that each step works out from its number, before it reads it."""
 
     hooks = "update", "loss"
     timings = ("always",)
     needs = ("own_loss",)
-    may_be_doubted = True
 
     def setup(self, run):
         run.sharpness = 1.0
@@ -324,16 +358,80 @@ class Anneal(Habit):
 
 
 class AnnealForTheNextStep(Anneal):
-    """The same, but set too late for the first step after a resume."""
-
     hooks = ("after_step",)
     timings = Habit.timings
-    may_be_inexact = True
+
+
+@dataclasses.dataclass
+class Meter:
+    total: float = 0.0
+
+
+class OnTheEngine(Habit):
+    """A value that is not tracked, and that `act` moves on from what it was."""
+
+    ways = "number", "new flag", "set", "deque", "object", "new object", "generator", "tensor"
+    needs = ("own_loss",)
+
+    def setup(self, run):
+        first = {
+            "number": 0.0,
+            "set": set(),
+            "deque": collections.deque(maxlen=3),
+            "object": Meter(),
+            "generator": (random.Random(1), []),
+            "tensor": torch.zeros(2).to(run.device),
+        }
+        if self.way in first:
+            run.value = first[self.way]
+
+    def act(self, run):
+        if self.way in ("number", "tensor"):
+            run.value += 0.05
+        elif self.way == "new flag":
+            run.value = True
+        elif self.way == "set":
+            run.value.add(f"item {len(run.value)}")
+        elif self.way == "deque":
+            run.value.append(0.02 + sum(run.value) / 4)
+        elif self.way == "object":
+            run.value.total += 0.05
+        elif self.way == "new object":
+            run.value = Meter(getattr(run, "value", Meter()).total + 0.05)
+        else:
+            run.value[1].append(run.value[0].random() / 10)
+
+    def logits(self, run, x, logits):
+        number = {
+            "set": lambda items: len(items) / 20,
+            "deque": sum,
+            "object": lambda meter: meter.total,
+            "new object": lambda meter: meter.total,
+            "generator": lambda pair: sum(pair[1]),
+            "tensor": torch.mean,
+        }.get(self.way, float)
+        return logits * (1 + number(run.value)) if hasattr(run, "value") else logits
+
+
+class InAGlobal(Habit):
+    """No resume restores this. It must be caught if a kill has left a row that differs."""
+
+    hooks = ("after_step",)
+    needs = ("own_loss",)
+
+    def setup(self, run):
+        global GLOBAL_SCALE
+        GLOBAL_SCALE = 1.0
+
+    def act(self, run):
+        global GLOBAL_SCALE
+        GLOBAL_SCALE *= 1.05
+
+    def logits(self, run, x, logits):
+        return logits * GLOBAL_SCALE
 
 
 class UnreadCounter(Habit):
-    may_be_doubted = True
-
     def setup(self, run):
         run.calls = 0
 
@@ -390,6 +488,22 @@ class Teacher(Average):
         return logits + 0.5 * taught
 
 
+class UntrackedTeacher(Teacher):
+    def setup(self, run):
+        make = swa_utils.AveragedModel if self.way == "AveragedModel" else copy.deepcopy
+        run.ema = make(run.state.model).requires_grad_(False).eval()
+
+
+class Reference(UntrackedTeacher):
+    """A copy of the weights of init_from, which a resume does not load again."""
+
+    ways = ("copy",)
+    needs = "own_loss", "init_from"
+
+    def act(self, run):
+        pass
+
+
 class SecondOptimizer(Habit):
     ways = "SGD", "Adam"
     hooks = ("update",)
@@ -431,9 +545,11 @@ MENU = [
     [TrackedValue],
     [Temperature, DropoutRate],
     [Anneal, AnnealForTheNextStep],
+    [OnTheEngine],
+    [OnTheEngine, InAGlobal],
     [UnreadCounter],
     [WrapStep],
-    [Average, Teacher],
+    [Average, Teacher, UntrackedTeacher, Reference],
     [SecondOptimizer, ClampGradients],
     [Log],
 ]
@@ -474,6 +590,9 @@ class Job:
     shuffle: bool
     noisy: bool
     collate: bool
+    generator: str | None  # the kind that the dataset and the collate function have of their own
+    order: str | None  # where a stream draws its order from
+    init_from: bool
     ignored: bool
     own_loss: bool
     weights: str | None  # of its own loss
@@ -485,7 +604,14 @@ class Job:
 
     @property
     def is_random(self):
-        return self.dropout or self.shuffle or self.noisy or self.collate
+        return (
+            self.dropout
+            or self.shuffle
+            or self.noisy
+            or self.collate
+            or self.generator
+            or self.order
+        )
 
     def uses(self, hook):
         return any(habit.hook == hook for habit in self.habits)
@@ -504,6 +630,7 @@ def draw(seed, device):
     habits = [
         draw_habit(chance, line, steps) for line in chance.sample(MENU, pick([1, 2, 2, 3, 4]))
     ]
+    habits = list({type(habit): habit for habit in habits}.values())
     needs = {need for habit in habits for need in habit.needs}
     schedulers = [None, None, "WarmupDecay", "WarmupDecay", *TORCH_SCHEDULERS]
     if any(isinstance(habit, AddGroup) for habit in habits):
@@ -527,6 +654,9 @@ def draw(seed, device):
         shuffle=odds(randomness) and data == "indexed",
         noisy=odds(randomness),
         collate=odds(randomness),
+        generator=pick(list(GENERATORS)) if odds(randomness) else None,
+        order=pick(["global", *GENERATORS]) if data != "indexed" and odds(randomness) else None,
+        init_from="init_from" in needs or odds(0.1),
         ignored=ignored,
         own_loss=own_loss,
         weights=weights if own_loss else None,
@@ -557,7 +687,7 @@ def draw_launches(chance, steps):
             stop_at=stop_at,
             abandoned=abandoned,
             driver=chance.choice(["fit", "steps"]),
-            workers=chance.choice([1, 2]) if chance.random() < 0.02 else 0,
+            workers=chance.choice([1, 2]) if chance.random() < 0.05 else 0,
             eval_every=chance.choice(eval_intervals),
             save_every=chance.choice(saves),
         )

@@ -60,12 +60,14 @@ class Base(tpuloop.Engine):
         if split == "eval":
             samples = menu.Samples(menu.EVAL_LENGTH, job.ignored)
             return menu.Stream(samples) if job.data == "stream" else samples
-        samples = menu.Samples(menu.TRAIN_LENGTH, job.ignored, job.noisy)
+        samples = menu.Samples(menu.TRAIN_LENGTH, job.ignored, job.noisy, job.generator)
         streams = {"stream": menu.Stream, "stateful stream": menu.StatefulStream}
-        return streams[job.data](samples) if job.data in streams else samples
+        return streams[job.data](samples, job.order) if job.data in streams else samples
 
     def build_model(self):
         model = menu.Net(self.job)
+        if self.job.init_from:  # which has the weights that the plain loop starts from
+            torch.nn.init.zeros_(model.middle.weight)
         for habit in self.job.habits:
             habit.prepare(model)
         return model
@@ -144,7 +146,8 @@ def new_engine(job, launch, run_dir):
     bases = *(mixin for mixin in wanted if wanted[mixin]), Base
     data = {"batch_size": menu.BATCH, "workers": launch.workers, "shuffle": job.shuffle}
     if job.collate:
-        data |= {"collate": "hunt_menu.mixing_collate", "eval_collate": "default"}
+        collate = {"_target_": menu.MixingCollate, "generator": job.generator}
+        data |= {"collate": collate, "eval_collate": "default"}
     train = {name: getattr(job, name) for name in ("steps", "accumulate", "clip_norm", "compile")}
     config = {
         "run_dir": str(run_dir),
@@ -156,6 +159,9 @@ def new_engine(job, launch, run_dir):
         "checkpoint": {"every_steps": launch.save_every, "frozen": job.save_frozen},
         "log": {"every_steps": job.log_every},
     }
+    if job.init_from:
+        config["init_from"] = str(run_dir.with_name("first.pt"))
+        torch.save(menu.Net(job).state_dict(), config["init_from"])
     return type("Drawn", bases, {"job": job, "launch": launch})(config)
 
 

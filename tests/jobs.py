@@ -14,6 +14,8 @@ from torch import nn
 
 import tpuloop
 
+TRACES = []  # for a step to note that its Python has run. A count on the engine would end replay
+
 
 class Points(torch.utils.data.Dataset):
     """Three classes of points. The first feature tells each sample's index."""
@@ -159,6 +161,9 @@ ACTIONS = {
 
 class Witness(Job):
     """Writes down every sample that it trains on, and the state that it started from."""
+
+    def setup(self):
+        self.state.ignore("began")
 
     def update(self, batches):
         if not getattr(self, "began", False):

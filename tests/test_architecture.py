@@ -11,7 +11,7 @@ pytestmark = pytest.mark.core
 
 # A module may import from its own layer, and from those that are listed before it.
 LAYERS = [
-    "errors process trees",
+    "errors process trees values search guard",
     "config state schedule",
     "distributed",
     "checkpoint",

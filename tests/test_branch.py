@@ -43,7 +43,7 @@ def test_a_branch_keeps_adams_state_and_begins_new_data_and_a_new_schedule(devic
     assert tpuloop.load("branch")["optimizer"]["state"][0]["step"] == 12
 
     assert cli("train", name, "run_dir=killed", env={"FAULT": "kill step 11"}).code < 0
-    assert "bit-identical" in cli("train", name, "run_dir=killed").ok().out
+    assert "warning" not in cli("train", name, "run_dir=killed").ok().err
     assert_same_run("branch", "killed")
 
 

@@ -42,7 +42,7 @@ def test_hooks_and_a_resume_see_what_auto_means(capsys):
     assert engine.config.train.compile is False and engine.config.parallel.processes == 1
     engine.fit()
     out = capsys.readouterr().out
-    assert "bit-identical" in out and "train.compile" not in out
+    assert "Resumed" in out and "Changed" not in out
     on_xla = tpuloop.Engine(config(device="xla"), *AUTO).config
     assert on_xla.train.compile is True and on_xla.parallel.processes == 1
 
@@ -59,7 +59,7 @@ def test_deterministic_holds_during_the_run_and_no_longer(capsys):
     assert not torch.are_deterministic_algorithms_enabled()
     assert Unrepeatable(config()).fit().step == 12
     out = capsys.readouterr().out
-    assert "train.deterministic was True and is now False" in out and "bit-identical" not in out
+    assert "train.deterministic was True and is now False" in out
 
 
 @pytest.mark.core
@@ -214,7 +214,7 @@ class Counting(torch.nn.Module):
 
 
 @pytest.mark.core
-def test_dynamo_compiles_more_than_8_shapes_and_past_its_limit_nothing_is_promised():
+def test_dynamo_compiles_more_than_8_shapes_and_warns_past_its_limit():
     def train():
         data = {"train": {"_target_": "test_clusters.Ragged"}, "batch_size": 1}
         changes = {"model": {"_target_": "test_clusters.Counting"}, "data": data}
@@ -223,10 +223,8 @@ def test_dynamo_compiles_more_than_8_shapes_and_past_its_limit_nothing_is_promis
         print("graphs:", Counting.graphs, "limit:", dynamo.config.recompile_limit)
         dynamo.reset()
         dynamo.config.recompile_limit = 2
-        for _ in range(2):
-            fit("train.compile=true", **changes)
+        fit("train.compile=true", **changes)
 
     result = Child(train).wait().ok()
     assert "graphs: 10 limit: 8" in result.out
     assert result.err.count("warning: torch.compile has met more shapes than its limit") == 1
-    assert "Results may differ from a run that never stopped: torch.compile" in result.out

@@ -1,6 +1,7 @@
 """train.compile: step replay on XLA, and torch.compile elsewhere. These count, and never time."""
 
 import copy
+import itertools
 import os
 import random
 import shutil
@@ -34,19 +35,17 @@ def xla(**changes):
 
 
 def steps_that_ran_python(engine):
-    """Trains an engine that counts its `traces`, and returns the steps at which the count rose."""
-    steps, count = [], 0
+    """Trains an engine that adds to jobs.TRACES, and returns the steps at which it did."""
+    steps, count = [], len(jobs.TRACES)
     for state in engine.steps():
-        if engine.traces > count:
+        if len(jobs.TRACES) > count:
             steps.append(state.step)
-        count = engine.traces
+        count = len(jobs.TRACES)
     return steps
 
 
 class Counted(jobs.Job):
     """Two parameter groups, an EMA, and views of the weights that were taken before training."""
-
-    traces = 0
 
     def build_optimizer(self, model):
         groups = [
@@ -62,7 +61,7 @@ class Counted(jobs.Job):
         self.early_view = self.state.model.state_dict()
 
     def loss(self, batch):
-        self.traces += 1
+        jobs.TRACES.append(1)
         self.log(seen=len(batch))
         return super().loss(batch)
 
@@ -159,10 +158,8 @@ def widen(samples):
 @pytest.mark.xla
 def test_each_batch_shape_gets_one_graph_and_state_is_not_held_twice():
     class Shapes(tpuloop.Engine):
-        traces = 0
-
         def loss(self, batch):
-            self.traces += 1
+            jobs.TRACES.append(1)
             return super().loss((batch[0].mean(1), batch[1]))
 
     def train():
@@ -178,10 +175,11 @@ def test_each_batch_shape_gets_one_graph_and_state_is_not_held_twice():
                 buffers.add(torch_xla._XLAC._unsafe_buffer_pointer(state.model.head.weight))
             if state.step == 29:
                 counts = [(met.metric_data(n) or [0])[0] for n in ("CompileTime", "ExecuteTime")]
-        return engine.traces, counts, len(buffers)
+        return len(jobs.TRACES), counts, len(buffers)
 
     traces, (compiles, executions), buffers = isolated(train)
-    assert traces == 1 + 3 * 3 + 1 and compiles == 1 + 3 and executions == 29
+    # Each shape warms up thrice, and at the end a trace confirms each.
+    assert traces == 1 + 3 * 3 + 3 and compiles == 1 + 3 and executions == 29
     assert buffers == 1
 
 
@@ -212,6 +210,7 @@ IMPURE = {
     "its Python numbers or its operations change": _count,
     "it changes Python values in box": _bump,
     "it keeps or changes a tensor of the shape [3, 9]": _keep,
+    "self.scales, an iterator": lambda engine: next(engine.scales),
     "it cuts the graph": lambda engine: engine.sync() or 1,
 }
 
@@ -221,6 +220,7 @@ class Impure(jobs.Job):
 
     def setup(self):
         self.box = self.state.track("box", jobs.Box(0))
+        self.scales = itertools.chain([1] * 6, [0.1] * 3, itertools.repeat(1))
 
     def loss(self, batch):
         return super().loss(batch[:2]) * IMPURE.get(self.config.params["why"], lambda _: 1)(self)
@@ -254,15 +254,15 @@ def test_a_step_that_cannot_be_replayed_is_traced_with_one_line_saying_why():
 
 @pytest.mark.xla
 @pytest.mark.parametrize(("steps", "doubt"), [(99, "5 to 35"), (20, "5 to 19")])
-def test_a_graph_that_has_gone_stale_stops_the_run_and_names_the_steps(steps, doubt):
-    scale = [2.0]  # in a closure, where replay cannot watch it
+def test_a_graph_that_has_gone_stale_stops_the_run_and_names_the_steps(steps, doubt, monkeypatch):
+    monkeypatch.setenv("SCALE", "2")  # where replay cannot see it
 
     class Drifts(jobs.Job):
         def loss(self, batch):
-            return super().loss(batch) * scale[0]
+            return super().loss(batch) * int(os.environ["SCALE"])
 
         def after_step(self):
-            scale[0] += self.state.step == 10
+            os.environ["SCALE"] = "2" if self.state.step < 10 else "3"
 
     def train():
         with pytest.raises(Error, match=f"Steps {doubt} are in doubt"):
@@ -282,10 +282,9 @@ class Gradual(TwoPlayers):
     def setup(self):
         super().setup()
         self.target = self.state.track("target", jobs.Box(torch.zeros(1).to(self.device)))
-        self.traces = 0
 
     def update(self, batches):
-        self.traces += 1
+        jobs.TRACES.append(1)
         self.log(target=self.target.value.sum())
         super().update(batches)
 

@@ -1,20 +1,14 @@
-"""All that hooks do to State's objects survives a resume, or the run says that it will not."""
+"""All that hooks do to State's objects survives a resume, or the run says that it cannot."""
 
-import collections
 import functools
-import json
 import os
-import time
-import types
 
 import jobs
-import numpy as np
 import pytest
 import torch
 from harness import (
     assert_same,
     assert_same_run,
-    checkpoints,
     config,
     isolated,
     job,
@@ -69,6 +63,7 @@ EDITS = {
     "flag": lambda state: setattr(state.model, "flips", True),
     "dict": lambda state: state.model.mix.update(gain=2.0),
     "unsaved buffer": lambda state: state.model.shift[0].add_(1),
+    "activation": lambda state: state.model.blocks[0].__setitem__(1, nn.ReLU()),
     "group": add_blocks,
     "scheduled group": add_scheduled_blocks,
     "smaller group": drop_bias,
@@ -116,7 +111,7 @@ def check_edit(device, edit):
 def test_what_a_hook_changes_survives_two_resumes(edit, capsys):
     check_edit("cpu", edit)
     out, err = capsys.readouterr()
-    assert out.count("will be bit-identical") == 2 and "warning" not in err
+    assert "warning" not in err and "cannot hold" not in out
     Edited(config(engine=None, run_dir="unedited", params={"edit": None}, train__steps=9)).fit()
     assert rows("unedited")[-1] != rows(edit)[-1]
 
@@ -131,26 +126,22 @@ def test_edits_survive_on_sharded_ranks():
     name = job(engine="test_edits.Edited", params={"edit": "group"}, parallel__shard=True)
     on_ranks(2, "train", name, "run_dir=straight").ok()
     on_ranks(2, "train", name, env={"FAULT": "stop step 6"}).ok()
-    assert "will be bit-identical" in on_ranks(2, "train", name).ok().out
+    on_ranks(2, "train", name).ok()
     assert_same_run("straight", "run")
 
 
 class ShiftedByRank(Edited):
     def after_step(self):
-        self.state.model.shift.add_(self.rank)
+        self.state.model.shift[0].add_(self.rank)
         super().after_step()
 
 
-def test_an_edited_tensor_is_restored_only_if_all_ranks_have_the_same():
-    name = job(engine="test_edits.Edited", params={"edit": "unsaved buffer"})
+def test_each_rank_gets_its_own_edits_back():
+    name = job(engine="test_edits.ShiftedByRank", params={"edit": "unsaved buffer"})
     on_ranks(2, "train", name, "run_dir=straight").ok()
     on_ranks(2, "train", name, env={"FAULT": "stop step 6"}).ok()
-    assert "will be bit-identical" in on_ranks(2, "train", name).ok().out
+    on_ranks(2, "train", name).ok()
     assert_same_run("straight", "run")
-
-    on_ranks(2, "train", name, "run_dir=differs", "engine=test_edits.ShiftedByRank").ok()
-    (problem,) = json.loads((checkpoints("differs")[-1] / "manifest.json").read_text())["inexact"]
-    assert "shift" in problem
 
 
 def test_a_new_head_trains_as_in_a_plain_loop():
@@ -192,7 +183,6 @@ def replace_scheduler(state):
 UNSAVABLE = {
     "wider head": functools.partial(new_head, classes=4),
     "new optimizer": lambda state: setattr(state, "optimizer", optim.SGD(state.model.parameters())),
-    "activation": lambda state: state.model.blocks[0].__setitem__(1, nn.ReLU()),
     "untrained head": lambda state: setattr(state.model, "head", nn.Linear(9, 3)),
     "hook": add_hook,
     "new scheduler": replace_scheduler,
@@ -213,21 +203,14 @@ def test_training_what_no_resume_could_load_is_refused_when_it_begins(edit, mess
 @pytest.mark.parametrize(
     ("edit", "problem"),
     [
-        ("activation", "model.blocks.0.1"),
         ("untrained head", "optimizer holds parameters that are no longer in the model"),
-        ("hook", "hooks were added to or removed from model.head"),
+        ("hook", "a hook has changed model.head._forward_hooks"),
         ("new scheduler", "state.scheduler was replaced"),
     ],
 )
-def test_what_trains_well_but_cannot_be_restored_is_named_and_not_promised(edit, problem, capsys):
+def test_what_trains_well_but_cannot_be_restored_is_named(edit, problem, capsys):
     in_launches(Edited, config(engine=None, params={"edit": edit}), stops=[6])
-    out, err = capsys.readouterr()
-    assert err.count(problem) == 1 and "a resume will not be exact" in err
-    assert problem in out and "bit-identical" not in out
-
-
-def strength(engine):
-    return engine.beta
+    assert capsys.readouterr().err.count(problem) == 1
 
 
 def test_a_layer_that_was_left_out_of_the_optimizer_stays_out():
@@ -242,99 +225,6 @@ def test_a_layer_that_was_left_out_of_the_optimizer_stays_out():
     assert_same(in_launches(Both, values).model.state_dict(), straight.model.state_dict())
 
 
-class Annealed(jobs.Job):
-    def setup(self):
-        self.kl, self.weights, self.draws = 0.0, {"kl": 0.0}, np.random.default_rng(0)
-        self.teacher, self.calls, self.seen, self.beta = nn.Linear(2, 2), 0, [], 0
-        self.queue, self.criterion = collections.deque(maxlen=3), nn.Dropout(0.1)
-        self.hidden, self.phase, self.then = torch.zeros(2), "warm-up", time.monotonic()
-        self.views = self.state.model.state_dict()
-        self.average = {"bias": self.state.model.head.bias.detach().clone()}
-
-    def loss(self, batch):
-        self.calls += 1
-        self.seen.append(1)
-        self.derived = self.state.step / 10
-        assert self.phase and self.views
-        self.log(derived=self.derived, queue=len(self.queue), smoothing=self.criterion.p)
-        used = self.kl + self.weights["kl"] + strength(self) + self.teacher.bias.sum().item()
-        return super().loss(batch) * (1 + used)
-
-    @torch.no_grad()
-    def after_step(self):
-        what = self.config.params["what"]
-        assert self.then <= time.monotonic()
-        self.then = time.monotonic()
-        if what == "kl":
-            self.kl = self.state.step / 10
-        elif what == "beta":
-            self.beta = self.state.step
-        elif what == "hidden":
-            self.hidden = (self.hidden + 1).detach()
-        elif what == "phase":
-            self.phase = "main"
-        elif what == "average":
-            self.average["bias"].lerp_(self.state.model.head.bias, 0.1)
-        elif what == "queue":
-            self.queue.append(torch.ones(2))
-        elif what == "criterion":
-            self.criterion.p += 0.01
-        elif what == "weights":
-            self.weights["kl"] += 0.1
-        elif what == "draws":
-            self.log(draw=self.draws.random())
-        elif what == "teacher":
-            self.teacher.bias.add_(0.1)
-        super().after_step()
-
-
-@pytest.mark.parametrize(
-    "what",
-    [
-        "kl",
-        "beta",
-        "hidden",
-        "phase",
-        "average",
-        "queue",
-        "criterion",
-        "weights",
-        "draws",
-        "teacher",
-    ],
-)
-def test_untracked_state_on_the_engine_is_named_after_the_first_step(what, capsys):
-    values = config(engine=None, params={"what": what})
-    next(Annealed(values, "run_dir=first").steps())
-    assert f"self.{what} changes and is not tracked" in capsys.readouterr().err
-    in_launches(Annealed, values, stops=[5])
-    out = capsys.readouterr().out
-    assert f"may differ from a run that never stopped: self.{what} " in out
-    assert "bit-identical" not in out
-
-
-def test_counters_and_logs_on_the_engine_are_no_cause_for_doubt(capsys):
-    in_launches(Annealed, config(engine=None, params={"what": None}), stops=[5])
-    out, err = capsys.readouterr()
-    assert "will be bit-identical" in out and "not tracked" not in err
-
-
-@pytest.mark.parametrize("where", ["config.params", "model.config"])
-def test_a_setting_that_a_hook_changes_out_of_reach_is_named(where, capsys):
-    class Changes(jobs.Job):
-        def setup(self):
-            self.state.model.config = types.SimpleNamespace(heat=0)
-
-        def after_step(self):
-            held = self.config.params if where == "config.params" else vars(self.state.model.config)
-            held["heat"] += 1
-            super().after_step()
-
-    in_launches(Changes, config(engine=None, params={"heat": 0}), stops=[5])
-    out = capsys.readouterr().out
-    assert "Results may differ" in out and where in out and "Changed:" not in out
-
-
 class Cached(jobs.Net):
     """Its length would be wrong without its table."""
 
@@ -346,39 +236,21 @@ class Cached(jobs.Net):
         return super().forward(x * self.table[: len(x)])
 
 
-def test_a_cache_is_built_again_and_not_half_restored(capsys):
+def test_a_cache_is_restored_whole(capsys):
     values = config(model={"_target_": Cached})
     tpuloop.Engine(values, "run_dir=straight").fit()
     in_launches(tpuloop.Engine, values, stops=[5])
     assert_same_run("straight", "run")
-    out, err = capsys.readouterr()
-    assert "warning" not in err and "no checkpoint holds the changes to model.table" in out
+    assert "warning" not in capsys.readouterr().err
 
 
-class Blank:
-    def state_dict(self):
-        return {}
-
-    def load_state_dict(self, state):
-        pass
-
-
-def test_a_tracked_object_that_saves_nothing_is_named(capsys):
-    class Tracks(jobs.Job):
-        def setup(self):
-            self.state.track("meter", Blank())
-
-    next(Tracks(config(engine=None)).steps())
-    assert "the tracked meter has an empty state_dict()" in capsys.readouterr().err
-
-
-def test_torchmetrics_sums_are_restored_and_its_lists_are_named(capsys):
+def test_torchmetrics_sums_and_lists_are_restored_tracked_or_not(capsys):
     torchmetrics = pytest.importorskip("torchmetrics")
 
     class Measured(jobs.Job):
         def setup(self):
             self.mean = self.state.track("mean", torchmetrics.MeanMetric())
-            self.all = self.state.track("all", torchmetrics.CatMetric())
+            self.all = torchmetrics.CatMetric()
 
         def after_step(self):
             self.mean.update(float(self.state.step))
@@ -389,8 +261,8 @@ def test_torchmetrics_sums_are_restored_and_its_lists_are_named(capsys):
     engine = Measured(config(engine=None))
     engine.fit()
     assert engine.mean.compute().item() == 6.5
-    err = capsys.readouterr().err
-    assert "all.value" in err and "state_dict() of mean" not in err
+    assert engine.all.compute().tolist() == list(range(1, 13))
+    assert "warning" not in capsys.readouterr().err
 
 
 class Teacher(jobs.Job):
@@ -417,6 +289,19 @@ def test_a_frozen_weight_that_changes_through_data_is_saved(device):
     on(device, train)
     assert_same_run("straight", "run")
     assert list(tpuloop.load("run")["model"]) == ["blocks.0.0.bias", "head.weight", "head.bias"]
+
+
+def test_frozen_weights_that_only_change_places_are_saved(device):
+    class Permutes(Teacher):
+        def after_step(self):
+            weight = self.state.model.blocks[0][0].weight
+            weight.data.copy_(weight.data.flip(0))
+
+    def train(device):
+        Permutes(config(device=device, engine=None, checkpoint__frozen=False, train__steps=1)).fit()
+
+    on(device, train)
+    assert list(tpuloop.load("run")["model"]) == ["blocks.0.0.weight", "head.weight", "head.bias"]
 
 
 class Marked(jobs.Job):

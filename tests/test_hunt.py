@@ -18,7 +18,7 @@ def test_drawn_jobs_resume_exactly_and_equal_a_plain_loop():
 
 @pytest.mark.xla
 def test_drawn_jobs_replay_as_they_trace():
-    seeds = [63, 143, 147]  # their steps can be replayed, and their hooks change much
+    seeds = [157, 314, 376]  # their steps can be replayed, and their hooks change much
     counts, failures = isolated(hunt, "xla", seeds)
     assert_clean(failures)
     assert counts["replayed"] == counts["compared with the plain loop"] == len(seeds)

@@ -82,7 +82,7 @@ def test_a_killed_run_resumes_bit_identical(layout):
     last_rank = (LAYOUTS | ON_TORCHTPU)[layout][1] - 1
     assert train(layout, name, *settings, fault=f"kill step 5 {last_rank}").code == -signal.SIGKILL
     out = train(layout, name).ok().out
-    assert out.count("Resumed at step 3 ") == 1 and "bit-identical" in out
+    assert out.count("Resumed at step 3 ") == 1 and "Step 4 repeats" in out
     assert_same_run("straight", "run")
 
 

@@ -58,7 +58,7 @@ def test_it_installs_nothing_else_and_resumes_after_an_interrupt(device, host, l
     }, install
     assert layout in stopped and "KeyboardInterrupt" in stopped, stopped
     (step,) = re.findall(r"Stopped by SIGINT at step (\d+)", stopped)
-    assert f"Resumed at step {step}" in resumed and "bit-identical" in resumed, resumed
+    assert f"Resumed at step {step}" in resumed and "Changed" not in resumed, resumed
     assert "Finished at step 1000" in resumed and "warning" not in resumed, resumed
     assert "CPU, 2 processes" in on_cpu and "State(step=1050" in on_cpu, on_cpu
     assert is_equal == "True"

@@ -144,14 +144,14 @@ def check_save_extras(rank):
 class Lopsided(tpuloop.Engine):
     """Rank 1 alone does something that replay cannot repeat."""
 
-    traces, scale = 0, 1.0
+    scale = 1.0
 
     def setup(self):
         if self.rank == 1 and self.config.params["way"] == "hook":
             self.state.optimizer.register_step_post_hook(lambda *_: None)
 
     def loss(self, batch):
-        self.traces += 1
+        jobs.TRACES.append(1)
         if self.rank == 1 and self.config.params["way"] == "draw":
             random.random()
         return super().loss(batch) * self.scale
@@ -176,7 +176,8 @@ def check_replay(_rank):
         changes = {"train": {"steps": 9, "compile": True}, "params": {"way": way}}
         engine = Lopsided(pod_job(way, **changes))
         engine.fit()
-        print(f"{way}: {captured}, {engine.traces} traces")
+        print(f"{way}: {captured}, {len(jobs.TRACES)} traces")
+        jobs.TRACES.clear()
         captured.clear()
 
 

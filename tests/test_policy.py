@@ -11,7 +11,7 @@ from tpuloop.distributed.control import Control, Requests
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.state import Best, Cursor, Progress, State
-from tpuloop.training import compatibility, policy
+from tpuloop.training import policy
 
 pytestmark = pytest.mark.core
 
@@ -146,22 +146,6 @@ def test_a_best_by_another_metric_is_forgotten():
     saved = Progress(best=best(1, metric="eval/other_loss"), evals_since_best=2)
     progress = policy.after_resume(Eval(best="eval/loss"), saved, True, False)
     assert (progress.best, progress.evals_since_best) == (None, 0)
-
-
-@pytest.mark.parametrize(
-    ("changed", "other_machine", "evals_steer", "words"),
-    [
-        ([], False, False, "bit-identical"),
-        (["data.workers", "log.to", "eval.every_steps"], False, False, "bit-identical"),
-        (["eval.batch_size"], False, True, "bit-identical"),
-        (["eval.every_steps"], False, True, "take effect"),
-        ([], True, False, "the same samples"),
-        (["train.accumulate"], False, False, "the same samples"),
-        (["train.accumulate", "params.alpha"], True, False, "take effect"),
-    ],
-)
-def test_what_a_resume_promises(changed, other_machine, evals_steer, words):
-    assert words in compatibility.promise(changed, other_machine, evals_steer)
 
 
 def test_the_clock_asks_for_saves_and_then_for_a_stop():

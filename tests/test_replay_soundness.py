@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import os
 import types
 
 import numpy as np
@@ -26,8 +27,9 @@ class Traces(list):
 
 
 STEPS = 20
-TRACES = Traces()  # the steps at which `loss` ran. It is a global, so that replay does not watch it
-HIDDEN = {"scale": 1.0, "step": 0}
+TRACES = Traces()  # the steps at which `loss` ran. Replay lets a step add to a global list
+SETTINGS, SCALE = {"scale": 1.0, "visits": 0}, 1.0
+UNSEEN = os.environ  # replay cannot compare what is in here
 
 
 def job(run_dir, **changes):
@@ -62,6 +64,10 @@ class Slotted:
     __slots__ = ("weight",)
 
 
+def helper(engine):
+    return getattr(engine, "handed" + "_on".lower())
+
+
 class Tunable(tpuloop.Engine):
     """Its loss reads a value from every kind of place. `hook` runs after each step."""
 
@@ -76,15 +82,22 @@ class Tunable(tpuloop.Engine):
         self.slotted.weight = 1.0
         self.array, self.on_host = np.ones(2), torch.tensor(1.0)
         self.small, self.large = (torch.ones(n).to(self.device) for n in (2, 70_000))
-        self.state.model.temperature = 1.0
+        self.state.model.temperature = self.handed_on = enclosed = 1.0
+
+        def enclose(value):
+            nonlocal enclosed
+            enclosed = value
+
+        self.enclosed, self.enclose = lambda: enclosed, enclose
 
     @property
     def derived(self):
         return self._hidden
 
     def loss(self, batch):
-        TRACES.append(HIDDEN["step"] + 1)
-        scale = self.weight * self.shared * type(self).by_class * self.derived * HIDDEN["scale"]
+        TRACES.append(int(UNSEEN["step"]) + 1)
+        scale = self.weight * self.shared * type(self).by_class * self.derived
+        scale *= SETTINGS["scale"] * SCALE * float(UNSEEN["scale"]) * self.enclosed() * helper(self)
         scale *= self.config.params["weight"] * self.nested["terms"][0].weight
         scale *= self.knobs.weight * self.slotted.weight * float(self.array.mean())
         logits = self.state.model(batch[0]) / self.state.model.temperature
@@ -93,14 +106,15 @@ class Tunable(tpuloop.Engine):
         return loss * self.on_host * self.small.mean() * self.large.mean()
 
     def after_step(self):
-        HIDDEN["step"] = self.state.step
+        UNSEEN["step"] = str(self.state.step)
         type(self).hook(self)
 
 
 def train(hook, run_dir, base=Tunable, **changes):
     """Returns the run's warnings about replay."""
     TRACES.clear()
-    HIDDEN.update(scale=1.0, step=0)
+    UNSEEN.update(scale="1", step="0")
+    SETTINGS["scale"] = globals()["SCALE"] = 1.0
     kind = type("Job", (base,), {"hook": staticmethod(hook)})
     with contextlib.redirect_stderr(io.StringIO()) as err:
         kind(job(run_dir, **changes)).fit()
@@ -152,9 +166,22 @@ def _swap_in_a_parameter(engine):
     engine.state.optimizer.param_groups[0]["params"][-1] = head.bias
 
 
+def _change_global(_engine):
+    global SCALE
+    SCALE = 0.9
+
+
+def _change_settings(_engine):
+    SETTINGS["scale"] = 1.1
+
+
 CHANGES = {
     "number": put("weight", 0.5),
     "text": put("mode", "sum"),
+    "global": _change_global,
+    "in-a-global": _change_settings,
+    "closure": lambda e: e.enclose(0.9),
+    "handed-on": put("handed_on", 1.1),
     "class": lambda e: setattr(type(e), "shared", 0.5),
     "read-from-class": lambda e: setattr(type(e), "by_class", 0.5),
     "property": put("_hidden", 0.5),
@@ -197,9 +224,8 @@ def test_a_change_between_steps_is_noticed_before_the_next_step():
 
 def _count_and_move_tensors(engine):
     engine.visits += 1
-    engine.knobs.visits += 1
-    engine.nested["visits"] += 1
-    engine.config.params["visits"] += 1
+    SETTINGS["visits"] += 1
+    engine.nested = copy.deepcopy(engine.nested) | {"terms": list(engine.nested["terms"])}
     engine.weight = float("1.0")  # another object, and the same number
     engine.large.mul_(0.99)
     engine.small = engine.small * 0.98
@@ -214,10 +240,11 @@ class Scheduler:
 
     def __init__(self, engine):
         self.knobs = engine.knobs = Knobs()
+        self.steps = 0
 
     def step(self):
-        self.knobs.visits += 1
-        self.knobs.weight = 0.5 if 8 <= self.knobs.visits < 10 else 1.0
+        self.steps += 1
+        self.knobs.weight = 0.5 if 8 <= self.steps < 10 else 1.0
 
     def state_dict(self):
         return {}
@@ -290,11 +317,11 @@ def test_only_what_the_step_reads_costs_a_trace_and_constant_change_is_said_once
         assert TRACES == [1, 2, 3, 4, STEPS]
 
         said = assert_as_traced(_anneal, "annealed", train__steps=26)
-        assert said.count("will be traced") == 1 and "Job.weight" in said
+        assert said.count("will be traced") == 1 and "self.weight" in said
         assert 24 not in TRACES  # it has settled
 
         for base in (CountsForItself, CountsForItsHook):
-            assert "Job.visits" in assert_as_traced(at(), base.__name__, base)
+            assert "self.visits" in assert_as_traced(at(), base.__name__, base)
         assert assert_as_traced(at(), "scheduled", Scheduled) == ""
 
         decay = {"_target_": "tpuloop.WarmupDecay"}
@@ -339,7 +366,7 @@ def test_what_is_added_to_an_optimizers_step_is_run():
 
 
 def _change_unseen(_engine):
-    HIDDEN["scale"] = 0.5
+    UNSEEN["scale"] = "0.5"
 
 
 def test_no_checkpoint_holds_steps_that_a_trace_has_not_confirmed():
@@ -396,13 +423,13 @@ def test_a_large_tensor_that_replay_cannot_watch_may_change_in_place():
     class Banked(Tunable):
         def setup(self):
             super().setup()
-            HIDDEN["bank"] = torch.ones(70_000).to(self.device)
+            SETTINGS[1] = torch.ones(70_000).to(self.device)
 
         def loss(self, batch):
-            return super().loss(batch) * HIDDEN["bank"].mean()
+            return super().loss(batch) * SETTINGS[1].mean()
 
     def run():
-        assert_as_traced(at(step_8=lambda _: HIDDEN["bank"].mul_(0.5)), "run", Banked)
+        assert_as_traced(at(step_8=lambda _: SETTINGS[1].mul_(0.5)), "run", Banked)
 
     isolated(run)
 

@@ -175,7 +175,7 @@ def test_a_launch_decodes_only_the_end_of_the_speeds_and_passes_over_damage(monk
     monkeypatch.setattr(json, "loads", lambda line: decoded.append(line) or loads(line))
     kept = metrics.read_speed(open_storage("."), last_step=990)
     assert kept == b"".join(lines[:990]) and len(decoded) == 11
-    assert [row["step"] for row in metrics.speed_rows(kept)] == [1, 2, 3, *range(5, 991)]
+    assert [row["step"] for row in metrics.whole_rows(kept)] == [1, 2, 3, *range(5, 991)]
 
 
 def test_mounts_that_are_not_disks_are_named():

@@ -136,7 +136,7 @@ def test_a_compiled_run_resumes_bit_identical_and_says_what_it_leaves_out(change
     assert "warning:" not in straight.err
     killed = cli("train", name, "checkpoint.every_steps=5", env=tpu_host(FAULT="kill step 7"))
     assert killed.code == -signal.SIGKILL
-    assert "bit-identical" in cli("train", name, env=tpu_host()).ok().out
+    assert "bit for bit" in cli("train", name, env=tpu_host()).ok().out
     assert_same_run("straight", "run")
 
 

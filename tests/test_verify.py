@@ -14,6 +14,7 @@ from harness import cli, job
 class Untracked(jobs.Job):
     def setup(self):
         self.scale = 1.0
+        self.state.ignore("scale")
 
     def loss(self, batch):
         self.scale *= 0.9
@@ -23,30 +24,36 @@ class Untracked(jobs.Job):
 class LooseScheduler(jobs.Job):
     def setup(self):
         self.decay = torch.optim.lr_scheduler.LambdaLR(self.state.optimizer, lambda n: 0.9**n)
+        self.state.ignore("decay")
 
     def after_step(self):
         self.decay.step()
 
 
-class PrivateNoise(jobs.Points):
-    def __init__(self, seed):
-        super().__init__()
-        self.augment = jobs.Box(random.Random(seed))
+class Counting(jobs.Points):
+    calls = 0
 
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
-        return inputs + self.augment.value.random(), label
+        self.calls += 1
+        return inputs + self.calls / 100, label
 
 
-def private(seed):
-    return {"data__train": {"_target_": "test_verify.PrivateNoise", "seed": seed}}
+class Unseedable(jobs.Points):
+    def __getitem__(self, index):
+        inputs, label = super().__getitem__(index)
+        return inputs + random.SystemRandom().random(), label
+
+
+def data(name):
+    return {"data__train": {"_target_": f"test_verify.{name}"}}
 
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
     result = cli("verify", job(), "--steps", 4, f"parallel.processes={processes}").ok()
     assert ("2 " in result.out.partition("Checked on CPU")[2]) == (processes == 2)
-    assert "OK: steps 1 to 4 are bit-identical" in result.out and "Not restored" not in result.out
+    assert "OK: steps 1 to 4 are bit-identical" in result.out
     assert os.listdir() == ["job.yaml"]
 
 
@@ -55,14 +62,14 @@ def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
     [
         (
             {"engine": "test_verify.Untracked"},
-            ["resumes wrongly", "step 5, in the loss", "self.scale"],
+            ["resumes wrongly", "step 5, in the loss", "an ignored attribute"],
         ),
         (
             {"engine": "test_verify.LooseScheduler", "scheduler": None},
-            ["resumes wrongly", "step 5, in the learning rate", "self.decay"],
+            ["resumes wrongly", "step 5, in the learning rate"],
         ),
-        (private(1), ["resumes wrongly", "step 5, in the batch", "data.train.augment.value"]),
-        (private(None), ["not repeatable", "step 1, in the batch", "private generator"]),
+        (data("Counting"), ["resumes wrongly", "step 5, in the batch", "keeps state"]),
+        (data("Unseedable"), ["not repeatable", "step 1, in the batch", "from the system"]),
     ],
 )
 def test_an_unsound_job_fails_with_the_step_the_thing_and_the_cause(changes, said):

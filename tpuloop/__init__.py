@@ -6,7 +6,7 @@ Only the names in `__all__` are public.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Batches": "standalone",

@@ -33,8 +33,8 @@ from tpuloop.report.reporter import Reporter
 from tpuloop.schedule import step_scheduler, watches_metric
 from tpuloop.state import State
 from tpuloop.training import build, default_loss, default_metrics, launch, model_start, policy
+from tpuloop.training.attributes import Attributes
 from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.edits import Edits
 from tpuloop.training.eval_set import EvalSets
 from tpuloop.training.evaluate import EvalFailure, Evaluator, means
 from tpuloop.training.scalars import Loss
@@ -106,7 +106,7 @@ class Engine:
     def __between_steps(self) -> bool:
         """Evaluate, agree and save. Returns whether another step follows."""
         config, state, checkpointer = self.config, self.state, self.__checkpointer
-        checkpointer.check(state, self.__edits)
+        checkpointer.check(state)
         self.__stepper.catch_up(self.__runner.needs_sync)
         if state.progress.eval_pending:
             self.__evaluate()
@@ -138,13 +138,13 @@ class Engine:
 
     def __save(self) -> None:
         assert self.__feed is not None
-        self.__feed.audit(self.state)
         self.__read_step()  # refuses any step so far whose loss was not finite, logged or not
         self.__runner.confirm()
         self.__reporter.count_compiles("training")
         # Every rank joins, and the files are written in the background.
+        next_batch = functools.partial(self.__feed.next_checksums, self.state, self.__hands_over)
         self.__checkpointer.save(
-            self.state, self.__edits, self.__reporter.flush, self.__control.heard
+            self.state, next_batch, self.__reporter.flush, self.__control.heard
         )
         self.__control.restart_save_timer()
 
@@ -182,7 +182,7 @@ class Engine:
 
     def __after_user_code(self) -> None:
         self.state.refresh()
-        self.__edits.check_structure()
+        self.__checkpointer.structure.check()
         if not self.__backend.device.is_idle():
             self.__backend.sync(self.state.tensors)
         self.__runner.after_user_code()
@@ -208,6 +208,7 @@ class Engine:
     def fit(self) -> State:
         """Train to the end, or until a stop, and return the state once it is committed."""
         if launch.needs_processes(self.config):
+            self.__undo_last_launch()
             launch.run_in_processes(self.config, functools.partial(Engine.fit, self))
             self.__load()
         else:
@@ -237,6 +238,7 @@ class Engine:
         if fn is not None:  # it gets batches as they are collated
             options = options._replace(adapted=None)
         feed = build.open_feed("dataset", dataset, options)
+        feed.finish_building(self.state, self)
         self.__console.announce_compile("the eval")
         with self.__watchdog:
             return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
@@ -276,7 +278,7 @@ class Engine:
         return build.scheduler_from_config(self.config, optimizer)
 
     def setup(self) -> None:
-        """Build the rest, and `state.track` whatever of it changes. The restore comes next."""
+        """Build the rest, as attributes of the engine, which are saved. The restore comes next."""
 
     # Hooks that train
 
@@ -379,6 +381,7 @@ class Engine:
     __control: Control = _NotStarted()  # type: ignore[assignment]
     __stepper: Stepper = _NotStarted()  # type: ignore[assignment]
     __feed: Feed | None = None
+    __attributes: Attributes | None = None
     __eval_batch: EvalBatch | None = None
     __live: Callable[[], Generator[State] | None] | None = None
 
@@ -392,13 +395,12 @@ class Engine:
 
     def __launch(self, hand_over: bool) -> Generator[State]:
         """Nothing in run_dir changes until all is built, checked and restored."""
-        config = self.config
+        config, self.__hands_over = self.config, hand_over
         with self.__connect(config), contextlib.closing(self.__checkpointer.lease) as lease:
             state, backend, checkpointer = self.state, self.__backend, self.__checkpointer
             control, console = self.__control, self.__console
             checkpointer.check_folder()
             feed = self.__build(config)
-            self.__edits = Edits(state, self, backend, console.warn)
             checkpointer.check_can_save(state)
             checkpointer.restore(state)
             build.check_schedule_length(state, console)
@@ -411,14 +413,24 @@ class Engine:
             about_resume = checkpointer.claim(state)
             about_resume += self.__eval_sets.follow(state)
             state.progress.eval_pending &= bool(self.__evaluators)
-            self.__reporter = Reporter(state, backend, feed.options, console, lease, trackers)
+            self.__reporter = Reporter(
+                state, backend, feed.options, console, lease, trackers, checkpointer.resume()
+            )
+            feed.expected, feed.on_first_batch = (
+                checkpointer.next_batch(),
+                self.__reporter.first_batch,
+            )
             self.__reporter.opening(feed.dataset, about_resume)
             self.__runner: Update = self.__stepper
             if config.train.compile:
                 compile_step = backend.device.compile
                 self.__runner = compile_step(self.__stepper, state, console.say, console.warn)
             with control:
-                with contextlib.closing(self.__reporter), checkpointer.finishing_saves():
+                reporting, saving = (
+                    contextlib.closing(self.__reporter),
+                    checkpointer.finishing_saves(),
+                )
+                with reporting, saving, checkpointer.explaining():
                     yield from self.__loop(feed, hand_over)
                 control.interrupted()  # a signal may have come during the last save
                 self.__reporter.closing(control.signal, checkpointer.latest)
@@ -439,6 +451,7 @@ class Engine:
     @contextlib.contextmanager
     def __connect(self, config: Config) -> Iterator[None]:
         """Meet the other ranks, open the device, and look at the run folder."""
+        self.__undo_last_launch()
         self.state, self.__feed = State(), None
         watchdog = Watchdog(config.parallel.timeout_s, self.state.seconds)
         with watchdog, launch.surroundings(config):
@@ -448,7 +461,17 @@ class Engine:
             minutes = config.checkpoint.every_minutes, config.train.max_minutes
             self.__control = Control(backend.group, watchdog, *minutes, time.monotonic)
             self.__checkpointer = Checkpointer(config, backend, watchdog, self.__console)
-            yield
+            try:
+                yield
+            finally:
+                if self.__attributes:
+                    self.__attributes.close()
+
+    def __undo_last_launch(self) -> None:
+        """An engine that is run again must build as a new one would."""
+        if self.__attributes:
+            self.__attributes.undo()
+        self.__attributes = None
 
     def __build(self, config: Config) -> Feed:
         """Call the build hooks, and return the training data."""
@@ -494,12 +517,20 @@ class Engine:
             builder.optimizer(self.build_optimizer, self.build_scheduler)
             if stepper.scaler:
                 state.track("scaler", stepper.scaler)
+            feeds = [feed, *evals.values()]
+            data = [part for each in feeds for part in (each.dataset, each.options.collate)]
+            attributes = Attributes(self, state, backend, self.__console, data)
             backend.seed(Purpose.SETUP)
             self.setup()
             if stepper.skipper:
                 stepper.skipper.track()
         backend.sync(state.tensors)
         builder.finish()
+        for each in feeds:
+            each.finish_building(state, self)
+        attributes.finish_building()
+        self.__attributes = attributes
+        self.__checkpointer.note_how_built(state, attributes)
         return feed
 
     def __new_evaluator(self, feed: Feed, score: Callable[[Any], Any]) -> Evaluator:

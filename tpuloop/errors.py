@@ -37,8 +37,10 @@ class Interrupted(SystemExit):
 def describe(error: BaseException) -> tuple[int, str]:
     """The exit status for an error, and the text that a user should see."""
     if isinstance(error, Error):
-        return error.status, str(error)
+        return error.status, "\n".join([str(error), *getattr(error, "__notes__", [])])
     trace = "".join(traceback.format_exception(error)).rstrip()
+    for note in getattr(error, "__notes__", []):  # Python 3.10 leaves them out
+        trace += "" if note in trace else f"\n{note}"
     return 1, f"the run failed\n{trace}"
 
 

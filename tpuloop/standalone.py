@@ -18,6 +18,7 @@ from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import Candidates, RunFolder
 from tpuloop.checkpoint.write import Save, Writer
+from tpuloop.data.generators import OwnGenerators
 from tpuloop.data.indexed import TrainSource
 from tpuloop.data.seeding import Purpose, seed_host
 from tpuloop.distributed.group import Group
@@ -42,7 +43,8 @@ class Batches:
     ) -> None:
         if len(dataset) == 0 or batch_size < 1:
             raise ValueError("Batches needs a dataset with samples, and a positive batch_size")
-        self._source = TrainSource(dataset, batch_size, seed, collate, shuffle=shuffle)
+        own = OwnGenerators(dataset), OwnGenerators(collate)
+        self._source = TrainSource(dataset, batch_size, seed, collate, *own, shuffle=shuffle)
 
     def __getitem__(self, step: int) -> Any:
         if step < 0:

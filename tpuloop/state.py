@@ -1,4 +1,4 @@
-"""The one owner of everything that changes in a run. What is in it is saved; nothing else is."""
+"""The one owner of everything that changes in a run. What is in it is saved."""
 
 import collections
 import contextlib
@@ -19,8 +19,9 @@ T = TypeVar("T")
 Finish = Literal["length", "request", "patience"]
 
 ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
+ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed is saved
 STREAM = "data.train"  # the name under which a stream's position is tracked
-_RESERVED = ("step", "model", "optimizer", "scheduler")
+_RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
 
 
 @dataclasses.dataclass
@@ -81,15 +82,14 @@ class State:
         self.metrics: dict[str, Any] = {}  # of the last eval, as in metrics.jsonl
         self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
         self.seconds = collections.defaultdict[str, float](float)  # by account, over all launches
-        self.inexact: list[str] = []  # why a resume may differ from a run that never stopped
+        self.differences: list[str] = []  # what resumes have changed or found, over all launches
         self.extras: dict[str, bytes] = {}  # the files of save_extras, on rank 0
 
         self.scheduler: Any = None
         self.tracked: dict[str, Any] = {}
         self.per_rank: set[str] = set()
         self.placed: list[nn.Module] = []  # on the device, whether or not they are tracked
-        self.edits: dict[Any, Any] = {}  # what hooks have changed, that no state_dict holds
-        self.hooks_were_added = False
+        self.ignored: set[str] = set()  # the engine's attributes that are not saved
         self.left_out: list[str] = []  # the frozen weights that are still as they were built
 
         # How the job was built, for a resume to compare itself with:
@@ -155,9 +155,21 @@ class State:
             self.per_rank.add(name)
         return obj
 
+    def ignore(self, *names: str) -> None:
+        """Leave these attributes of the engine out of checkpoints: each launch has its own."""
+        if not self._building:
+            raise ConfigError("ignore() belongs in setup(), so that it holds in every launch")
+        for name in names:
+            if not (isinstance(name, str) and name.isidentifier()):
+                raise ConfigError(
+                    f'ignore() takes names of the engine\'s attributes, such as "cache" for '
+                    f"self.cache, and not {name!r:.60}"
+                )
+        self.ignored.update(names)
+
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        """The build hooks run in here. `track` works only then."""
+        """The build hooks run in here. `track` and `ignore` work only then."""
         self._building = True
         yield
         self._building = False

@@ -46,6 +46,7 @@ class Packed(NamedTuple):
     position: Any = None  # for a stream's batch: the stream's position after it
     notes: tuple[Any, ...] = ()  # what was noticed while the batch was made
     making_s: float = 0.0
+    on_host: Sequence[Tensor] = ()  # the tensors as they were made, once they have been sent
 
     def unpack(self) -> Any:
         return self.outline.fill(self.tensors)

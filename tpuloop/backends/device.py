@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,11 @@ TRAITS = {
     "xla": Traits(("fp32", "bf16"), default_workers=2, pin_memory=False, traces=True),
     "tpu": Traits(("fp32", "bf16"), 2, pin_memory=False, traces=True, may_fork=False),
 }
+_FLAGS = {
+    "cuda": ["NVIDIA_TF32_OVERRIDE"],
+    "xla": ["XLA_FLAGS", "LIBTPU_INIT_ARGS", "XLA_USE_BF16", "XLA_DOWNCAST_BF16"],
+    "tpu": ["XLA_FLAGS", "LIBTPU_INIT_ARGS"],
+}
 
 
 class Device:
@@ -63,6 +69,14 @@ class Device:
     def fp32_is_bf16(self) -> bool:
         """Whether products of fp32 matrices round their inputs to bf16, as a TPU's do."""
         return False
+
+    def settings(self) -> dict[str, str]:
+        """The chip, and the settings outside the config that decide how it rounds."""
+        found = {"the precision of fp32 products": _matmul_precision()}
+        if self.type == "cpu":
+            return found | {"the CPU's instruction set": torch.backends.cpu.get_cpu_capability()}
+        flags = _FLAGS[self.type]
+        return found | {"the chip": self.chip} | {k: os.environ.get(k) or "unset" for k in flags}
 
     def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
         """Run what has been traced. An eager device has run it all already."""
@@ -118,6 +132,16 @@ class Device:
         with torch.profiler.profile() as profiler:
             yield
         profiler.export_chrome_trace(str(folder / "trace.json"))
+
+
+def _matmul_precision() -> str:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch 2.9 calls this way deprecated
+            return torch.get_float32_matmul_precision()
+    except RuntimeError:  # it was set for each back end, as torch allows from 2.9 on
+        cuda, cpu = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
+        return f"{cuda.fp32_precision} on CUDA and {cpu.fp32_precision} on the CPU"
 
 
 def open_device(kind: str, index: int) -> Device:

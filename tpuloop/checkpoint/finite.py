@@ -14,6 +14,7 @@ from tpuloop.checkpoint.read import Ref
 from tpuloop.checkpoint.slices import raw
 from tpuloop.checkpoint.snapshot import Snapshot
 from tpuloop.errors import CheckpointError
+from tpuloop.state import ATTRIBUTES
 
 
 def examine(snapshot: Snapshot, rank: int) -> collections.Counter[str]:
@@ -33,6 +34,8 @@ def examine(snapshot: Snapshot, rank: int) -> collections.Counter[str]:
                 counts[path] += _examine_tensor(snapshot, value.key)
             elif rank == 0 or entry.per_rank:  # all ranks hold the plain values of shared state
                 counts[path] += _count_nan(value)
+    # A hook may keep NaN on the engine, as a best score that is not known yet.
+    counts = collections.Counter({k: n for k, n in counts.items() if not k.startswith(ATTRIBUTES)})
     return +counts  # without the zeros
 
 

@@ -10,6 +10,7 @@ from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.run_folder import ATTEMPTS, ITSELF, Candidates, Name, RunFolder
 from tpuloop.errors import CheckpointError, did_you_mean
 from tpuloop.process import warn
+from tpuloop.state import ATTRIBUTES
 
 T = TypeVar("T")
 
@@ -82,7 +83,7 @@ def _newest(folder: RunFolder, names: list[Name]) -> Checkpoint:
 class _Loaded(Mapping[str, Any]):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._names = ["step", *checkpoint.manifest.entries]
+        self._names = ["step", *(n for n in checkpoint.manifest.entries if n != ATTRIBUTES)]
         self._read: dict[str, Any] = {"step": checkpoint.manifest.step}
 
     def __getitem__(self, name: str) -> Any:

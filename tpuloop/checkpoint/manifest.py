@@ -117,11 +117,12 @@ class Header(pydantic.BaseModel):
     total_steps: int | None = None
     dataset_length: int | None = None
     layout: str = ""
-    environment: dict[str, str] = {}  # library versions and the thread count
+    environment: dict[str, str] = {}  # what else decides the last bits, such as library versions
     seconds: dict[str, float] = {}  # where the time has gone, over all launches
     config: dict[str, Any] = {}
     progress: Progress = Progress()
-    inexact: list[str] = []  # what is known not to resume exactly
+    differences: list[str] = []  # what earlier resumes have changed or found, in words
+    next_batch: list[dict[str, str]] = []  # checksums, for each rank
     earlier_metrics: Earlier | None = None
 
 

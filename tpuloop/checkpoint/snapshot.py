@@ -28,6 +28,7 @@ class Item(NamedTuple):
     per_rank: bool = False
     about: Any = None
     is_equal: Callable[[Tensor], bool] = lambda _: False  # whether all ranks have these values
+    is_shared: Callable[[Tensor], bool] = lambda _: False  # stored once, though it is `per_rank`
 
 
 @dataclasses.dataclass
@@ -38,6 +39,7 @@ class Snapshot:
     tensors: dict[str, StoredTensor] = dataclasses.field(default_factory=dict)
     slices: dict[str, list[HostSlice]] = dataclasses.field(default_factory=dict)
     parameters: set[str] = dataclasses.field(default_factory=set)  # keys that must be finite
+    next_batch: dict[str, str] = dataclasses.field(default_factory=dict)
     files: dict[str, File] = dataclasses.field(default_factory=dict)  # those written so far
     nan: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -95,6 +97,8 @@ def outline(items: Mapping[str, Item], rank: int) -> tuple[Snapshot, _Live]:
     keys: dict[tuple[int, bool], str] = {}  # a tied tensor is stored once, under its first name
 
     def store(item: Item, path: str, tensor: Tensor) -> str:
+        if item.is_shared(tensor):
+            item, path = item._replace(per_rank=False), path.replace(f"@{rank}", "", 1)
         identity = id(tensor), item.per_rank
         if identity not in keys:
             key = path.encode("utf-8", "backslashreplace").decode()

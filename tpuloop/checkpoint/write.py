@@ -33,6 +33,7 @@ class Save(NamedTuple):
     files: Mapping[str, bytes]  # those that hold no tensors; rank 0's are written
     on_commit: Callable[[], None] = lambda: None
     shared: Mapping[str, bytes] = {}  # files of the run that it needs, by their whole paths
+    next_batch: Callable[[], dict[str, str]] = dict  # its checksums, which may come late
 
 
 class Writer:
@@ -101,8 +102,9 @@ class Writer:
             # If the folder was deleted, a new run may be using the same names in its place.
             self._group.all_or_none(self._check_folder)
             self._group.all_or_none(lambda: self._write_files(name, save))
-            snapshots = self._group.all_gather(save.snapshot)
             self.write_s = self.in_flight_s()
+            save.snapshot.next_batch = save.next_batch()
+            snapshots = self._group.all_gather(save.snapshot)
             return self._group.all_or_none(lambda: self._commit(name, snapshots, save.header))
         except FolderGone:
             raise
@@ -178,6 +180,8 @@ def _merge(snapshots: list[Snapshot], header: Header, token: str) -> Manifest:
                 first.tensors[key] = tensor
         first.files.update(snapshot.files)
         first.nan.update(snapshot.nan)
+    if all(snapshot.next_batch for snapshot in snapshots):
+        header.next_batch = [snapshot.next_batch for snapshot in snapshots]
     manifest = Manifest(
         **dict(header),
         time=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),

@@ -18,6 +18,7 @@ from tpuloop.hf import export as hf
 from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG
 from tpuloop.hf.merge import merged, trained_model
 from tpuloop.process import warn
+from tpuloop.state import ATTRIBUTES
 from tpuloop.weights.base import check_base_is_whole, with_base
 from tpuloop.weights.files import flatten
 
@@ -133,7 +134,7 @@ def _has_other(out: Storage, name: str, data: bytes) -> bool:
 
 def _weights(checkpoint: Checkpoint, name: str, merge: bool) -> tuple[Tensors, list[str]]:
     """A tracked object's tensors, and notes on what was renamed or left out."""
-    entries = checkpoint.manifest.entries
+    entries = {k: v for k, v in checkpoint.manifest.entries.items() if k != ATTRIBUTES}
     if name not in entries:
         hint = did_you_mean(name, entries)
         raise ConfigError(f"--weights: the checkpoint has {some(entries, 20)}.{hint}")

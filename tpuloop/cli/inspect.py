@@ -11,6 +11,7 @@ from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged, Pruned, jsonable
 from tpuloop.checkpoint.run_folder import ITSELF, Name, RunFolder
 from tpuloop.checkpoint.storage import StorageError
 from tpuloop.errors import CheckpointError, ConfigError
+from tpuloop.report.restarts import Restart, read_restarts
 
 
 def run(location: str, as_json: bool) -> int:
@@ -28,13 +29,17 @@ def run(location: str, as_json: bool) -> int:
             rows_of(folder.open(whole[-1]))  # it warns if the early rows of metrics are lost
 
     healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
+    resumes = read_restarts(folder.storage)
     if as_json:
         report = {"run": folder.url, "ok": healthy, "checkpoints": rows}
+        report["resumes"] = [each.model_dump(exclude={"differences"}) for each in resumes]
         print(json.dumps(jsonable(report), indent=2))
     else:
         print(_table(rows) if rows else f"{folder.url} has no checkpoints.")
         if lost:
             print("This run has saved before, but no usable checkpoint is left.")
+        if resumes:
+            print(f"\n{_resumes(resumes)}")
     return 0 if healthy else 1
 
 
@@ -81,5 +86,16 @@ def _table(rows: list[dict[str, Any]]) -> str:
         status = ": ".join(filter(None, [row["status"], row["problem"]]))
         cells = [row["step"], row["time"] or "", size, metric, row["layout"] or "", status]
         lines.append([str(cell) for cell in cells])
+    return _aligned(lines)
+
+
+def _resumes(resumes: list[Restart]) -> str:
+    lines = [["resumed at", "next batch", "steps done again", "changed"]]
+    for each in resumes:
+        lines.append([str(each.step), each.next_batch, each.redone_steps, "; ".join(each.changed)])
+    return _aligned(lines)
+
+
+def _aligned(lines: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

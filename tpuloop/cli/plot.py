@@ -8,7 +8,8 @@ from typing import Any
 from tpuloop.checkpoint.manifest import METRICS
 from tpuloop.checkpoint.run_folder import CHECKPOINTS, open_storage
 from tpuloop.errors import ConfigError
-from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_restarts, read_speed, speed_rows
+from tpuloop.report.metrics import MAX_BYTES, decode_rows, read_speed, whole_rows
+from tpuloop.report.restarts import read_restarts
 
 Curves = dict[str, list[tuple[int, float]]]
 
@@ -34,7 +35,7 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     storage = open_storage(location)
     curves: Curves = collections.defaultdict(list)
     try:
-        rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *speed_rows(read_speed(storage))]
+        rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *whole_rows(read_speed(storage))]
         for row in rows:
             for name in row:
                 if not (re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) is str):
@@ -50,7 +51,7 @@ def _read(location: str) -> tuple[Curves, set[int]]:
     if not curves:
         raise ConfigError(f"{storage.root} has logged nothing yet")
     end = max(points[-1][0] for points in curves.values())
-    return curves, {each["step"] for each in read_restarts(storage) if each["step"] < end}
+    return curves, {each.step for each in read_restarts(storage) if each.step < end}
 
 
 def _draw(runs: dict[str, tuple[Curves, set[int]]]) -> Any:

@@ -1,20 +1,15 @@
 """One launch of `tpuloop verify`: train, and after each step write down what it did."""
 
 import functools
-import itertools
 import json
 import os
-import pickle
-import random
 import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from tpuloop.backends import Backend
@@ -23,7 +18,7 @@ from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.slices import raw
 from tpuloop.cli import first_step
 from tpuloop.data.feed import Feed, Step
-from tpuloop.data.seeding import Purpose, count_draws
+from tpuloop.data.seeding import Purpose, have_drawn, next_draws
 from tpuloop.engine import Engine
 from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
@@ -31,9 +26,6 @@ from tpuloop.state import State
 from tpuloop.training import entries, launch
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.step import Stepper
-
-_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-_DEPTH, _WIDTH = 4, 64  # how far attributes are searched
 
 
 def follow(
@@ -45,19 +37,11 @@ def follow(
     for taken, state in enumerate(engine.steps(), 1):
         backend, feed, stepper = (_part(engine, kind) for kind in (Backend, Feed, Stepper))
         _part(engine, Checkpointer).wait()
-        data = {"data.train": feed.dataset, "data.collate": feed.options.collate}
         row = {
             "step": state.step,
             "rank": engine.rank,
             "setup": _setup(engine, backend),
             "facts": dict(_facts(state, backend, feed.latest, stepper.read())),
-            "attributes": dict(_attributes(engine, backend, feed)),
-            "generators": [
-                path
-                for name, root in data.items()
-                for path, value in _leaves(name, root, set())
-                if isinstance(value, _GENERATORS)
-            ],
         }
         (notes / f"{state.step}-{engine.rank}.json").write_text(json.dumps(row))
         if state.step == save:
@@ -77,7 +61,9 @@ def _measure(engine: Engine, notes: Path) -> None:
     def count_then_look(optimizer: Optimizer) -> None:
         if engine.device.type == "cpu":  # where the device's generator is the host's
             last = engine.state.step, engine.config.train.accumulate - 1, engine.rank
-            draws.append(count_draws(engine.config.seed, Purpose.MICRO_BATCH, *last)[0])
+            draws.append(
+                have_drawn(next_draws(), engine.config.seed, Purpose.MICRO_BATCH, *last)[0]
+            )
         look(optimizer)
 
     vars(engine)["before_optimizer_step"] = count_then_look
@@ -102,7 +88,7 @@ def _setup(engine: Engine, backend: Backend) -> dict[str, Any]:
     return {
         "device": backend.device.type,
         "replicas": backend.layout.replicas,
-        "versions": entries.environment(),
+        "versions": entries.versions(engine.state),
         "layout": f"{backend.description}; {precision}; compile {'on' if train.compile else 'off'}",
     }
 
@@ -133,51 +119,6 @@ def _facts(
     for name, entry in taken.entries.items():
         yield f"the state of {name}", checksum(json.dumps(entry.trees).encode())
     yield from ((f"the logged {name}", repr(value)) for name, value in values.items())
-
-
-def _attributes(engine: Engine, backend: Backend, feed: Feed) -> Iterator[tuple[str, str]]:
-    """The values that hang on the engine and its model, and that no checkpoint holds."""
-    state = engine.state
-    saved = [feed.dataset, engine.config, engine, state, *state.entries().values()]
-    for obj in state.entries().values():
-        saved += snapshot.state_of(obj).values() if isinstance(obj, nn.Module) else []
-    seen = set(map(id, saved))
-    own = Engine.__getstate__(engine)
-    roots = {f"self.{name}": value for name, value in own.items() if name != "state"}
-    for path, module in state.model.named_modules(prefix="model"):
-        seen.add(id(module))
-        own = {k: v for k, v in vars(module).items() if not k.startswith("_")} | module._buffers
-        roots |= {f"{path}.{name}": value for name, value in own.items()}
-    for name, root in roots.items():
-        values = [_value(value, backend) for _, value in _leaves(name, root, seen)]
-        yield name, checksum(repr(values).encode())
-
-
-def _leaves(path: str, value: Any, seen: set[int], depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, int | float | str):
-        yield path, value
-    elif id(value) not in seen and depth < _DEPTH and not isinstance(value, type | type(sys)):
-        seen.add(id(value))
-        if isinstance(value, (Tensor, np.ndarray, np.generic, *_GENERATORS)):
-            yield path, value
-            return
-        if isinstance(value, Optimizer):
-            value = value.state
-        if isinstance(value, list | tuple | dict):
-            yield path, len(value)
-        fields = dict(enumerate(value[:_WIDTH])) if isinstance(value, list | tuple) else value
-        fields = fields if isinstance(fields, dict) else getattr(value, "__dict__", {})
-        for name, item in itertools.islice(fields.items(), _WIDTH):
-            label = name if isinstance(name, str | int) else ""
-            yield from _leaves(f"{path}.{label}", item, seen, depth + 1)
-
-
-def _value(value: Any, backend: Backend) -> object:
-    if isinstance(value, torch.Generator):
-        value = value.get_state()
-    if isinstance(value, Tensor):
-        return _digest([part.data for part in backend.layout.snapshot([value])[0]])
-    return value if isinstance(value, int | float | str) else checksum(pickle.dumps(value))
 
 
 def _digest(tensors: list[Tensor]) -> list[str]:

@@ -83,8 +83,6 @@ def _check_resume(launch: Callable[..., Trail], straight: Trail) -> int:
     print(f"OK: steps {taken[0]} to {taken[-1]} are bit-identical through a kill and a resume.")
     if clocks:
         print(f"Left out, since it differs even without a kill: {some(sorted(clocks))}")
-    if loose := _loose_attributes(straight[taken[-1], 0], resumed[taken[-1], 0]):
-        print(f"Not restored, though with no effect on these steps: {some(loose)}")
     return 0
 
 
@@ -114,19 +112,19 @@ def _unrepeatable_logs(first: Trail, second: Trail) -> set[str]:
     }
 
 
-def _compare(first: Trail, second: Trail, ignored: set[str]) -> tuple[str, Row, Row] | None:
-    """The first thing to differ, in the order in which a step makes them, and the two rows."""
+def _compare(first: Trail, second: Trail, ignored: set[str]) -> tuple[str, Row] | None:
+    """The first thing to differ, in the order in which a step makes them, and its row."""
     for key in sorted(second):
         if key not in first:
-            return "the length of the run", second[key], second[key]
+            return "the length of the run", second[key]
         one, other = first[key]["facts"], second[key]["facts"]
         for what in dict.fromkeys([*one, *other]):
             if what not in ignored and one.get(what) != other.get(what):
-                return what, first[key], second[key]
+                return what, second[key]
     return None
 
 
-def _explain(what: str, first: Row, second: Row, resumed_from: int | None) -> int:
+def _explain(what: str, second: Row, resumed_from: int | None) -> int:
     """Print where two runs first differ, and the likely cause. Returns the exit status."""
     verdict = "is not repeatable, even without a kill"
     if resumed_from is not None:
@@ -136,35 +134,21 @@ def _explain(what: str, first: Row, second: Row, resumed_from: int | None) -> in
         where += f" on rank {second['rank']}"
     print(f"FAILED: this job {verdict}. The first difference is at {where}, in {what}.")
 
-    if what == "the batch" and second["generators"]:
-        cause = (
-            f"{some(second['generators'])} is a private generator. Draw from the global ones of "
-            "torch, NumPy or random, which are seeded for each sample"
-        )
-    elif what == "the batch" and resumed_from is None:
-        cause = "the data uses the time, or unsorted file names"
+    if what == "the batch" and resumed_from is None:
+        cause = "the data uses the time, unsorted file names, or randomness from the system"
     elif what == "the batch":
         cause = (
             "the dataset keeps state from sample to sample, or a stream's state_dict() is not exact"
         )
-    elif loose := some(_loose_attributes(first, second)):
-        cause = f"the untracked {loose}. Give it a state_dict(), and state.track() it in setup()"
     elif resumed_from is None:
         cause = (
             "an unseeded generator, the time, the order of a set, or kernels that are not "
             "deterministic (on CUDA, set train.deterministic)"
         )
-    elif what.startswith("the learning rate"):
-        cause = "a scheduler that is not tracked, or loads only in part"
     else:
         cause = (
-            "something that changes is not in State (a global, say), or a tracked object's "
-            "state_dict() leaves part of it out"
+            "something that changes is not saved (a global, an iterator or an ignored attribute, "
+            "say), or an object's state_dict() leaves part of it out"
         )
     print(f"Likely cause: {cause}.")
     return 1
-
-
-def _loose_attributes(first: Row, second: Row) -> list[str]:
-    one, other = first["attributes"], second["attributes"]
-    return [name for name in one if one[name] != other.get(name)]

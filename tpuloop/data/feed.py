@@ -4,17 +4,19 @@ import abc
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from tpuloop import values
 from tpuloop.config.schema import Config
 from tpuloop.data import forking
-from tpuloop.data.audit import HookAudit, Note, Scope
+from tpuloop.data.copies import Copies, tracked_by
+from tpuloop.data.generators import OwnGenerators
 from tpuloop.data.handover import CannotHandOver
-from tpuloop.data.source import RANDOM_EVAL, Collate, Source, failure
+from tpuloop.data.source import Collate, Source, failure
 from tpuloop.data.worker_count import WorkerCount
 from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
@@ -25,7 +27,8 @@ from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed
 
 _FEWEST_STEPS = 4  # workers that last for fewer, twice in a row, cost more than they save
-_NEW_COUNT = Note("warning", "the number of workers has changed")
+
+Checksums = dict[str, str]  # of this rank's next batch, and of how it was made
 
 
 class Step(NamedTuple):
@@ -68,99 +71,147 @@ class Feed(abc.ABC):
         self.dataset, self.options, self.name = dataset, options, name
         self.latest: Step | None = None
         self.odd_batch: str | None = None  # why the latest batch may fail in the user's code
-        self._hooks: HookAudit | None = None
+        self.generators = OwnGenerators(dataset)
+        self._collates_generators = OwnGenerators(None)
+        self._tracked: dict[str, Any] = {}  # the objects in State that the data has a part in
+        self.engine: Any = None
+        self.expected: Checksums = {}  # what the checkpoint says of the first batch
+        self.on_first_batch: Callable[[bool], None] = lambda _: None  # gets whether it was that
         self._suits_workers = True
 
+        self._to_device: ToDevice | None = None  # once the steps have begun
+        self._batches: Generator[Packed] | None = None
+        self._ahead: list[Packed] | Exception | None = None  # what a save has fetched
+        self._copies: Copies | None = None  # while there are batches that hooks could outdate
+        self._workers, self._started_at, self._was_brief = options.workers.count, 0, False
+
+    def finish_building(self, state: State, engine: Any) -> None:
+        """Find the data's own generators, as they were built."""
+        collate = self.options.adapted or self.options.collate
+        self.engine, self._tracked = engine, tracked_by(self._parts(), state)
+        self.generators = OwnGenerators(self.dataset, self._tracked)
+        self._collates_generators = OwnGenerators(collate, self._tracked)
+
     def steps(self, state: State, to_device: ToDevice) -> Generator[Step]:
-        """The steps that follow `state`'s cursor. Close the generator to end its workers.
-
-        Workers hold copies of the data. Once those differ from the training process's, their
-        batches are dropped and made again, so that workers never change a result.
-        """
-        workers, was_brief = self.options.workers.count, False
-        while True:
-            first = state.step
-            why = yield from self._steps_while_fresh(state, to_device, workers)
-            if why is None:
-                return
-            if why is _NEW_COUNT:
-                workers = self.options.workers.count
-                continue
-            is_brief = state.step - first < _FEWEST_STEPS
-            if why.kind == "needs no workers" or (is_brief and was_brief) or not self.can_seek():
-                workers = 0
-                self.options.warn(
-                    f"{why.text}. Workers have only a copy of it, so the training process makes "
-                    "the batches from here on. Set data.workers: 0 to do so from the start."
-                )
-            was_brief = is_brief
-
-    def _steps_while_fresh(
-        self, state: State, to_device: ToDevice, workers: int
-    ) -> Generator[Step, None, Note | None]:
-        """Returns why the workers' copies are stale, or None when there are no more steps."""
-        config, watchdog = self.options.config, self.options.watchdog
-        size, accumulate = config.data.batch_size, config.train.accumulate
-        steps_left = state.total_steps - state.step
-        end = min(state.samples + steps_left * size, 2**62)
-        starts = range(state.samples, end, size // accumulate)
-        source = self.train_source(size // accumulate, state)
-        source.scope, source.in_worker = self.scope().within(state), workers > 0
-        hooks = self._hooks = HookAudit(source.scope, state, state.dataset_length is None)
-
-        counter = self.options.workers
-        counter.start(source.most_workers, can_restart=workers > 0 and self.can_seek())
-
-        watchdog.phase(Phase.DATA)
-        with contextlib.closing(self.fetch(source, starts, to_device, workers)) as batches:
-            for _ in range(steps_left):
+        """The steps that follow `state`'s cursor. Close the generator to end its workers."""
+        self._to_device, counter = to_device, self.options.workers
+        try:
+            while state.step < state.total_steps:
                 began = time.perf_counter()
-                micro_batches = [next(batches) for _ in range(accumulate)]
-                recount = counter.observe(micro_batches, time.perf_counter() - began)
-                notes = [note for batch in micro_batches for note in batch.notes]
-                if stale := next((n for n in notes if n.kind == "needs no workers"), None):
-                    return stale
-                self.odd_batch = None
-                self._heed(notes, state)
+                micro_batches, self._ahead = self._upcoming(state), None
+                if counter.observe(micro_batches, time.perf_counter() - began):
+                    self._workers = counter.count
+                    self._stop()
+                self.heed(micro_batches)
+                if self.expected:
+                    self._compare(micro_batches)
                 cursor = self.cursor_after(state, micro_batches[-1])
                 if cursor is None:
-                    break
+                    return
                 self.latest = Step(micro_batches, cursor)
-                if not source.in_worker:  # what making the batch has changed was not a hook's doing
-                    hooks.mark()
                 yield self.latest
-                watchdog.phase(Phase.DATA)
-                self.audit(state)
-                if source.in_worker and hooks.changed:
-                    return Note("warning", f"{hooks.changed} changes between steps")
-                if recount:
-                    return _NEW_COUNT
-        return None
+        finally:
+            self._stop()
 
-    def audit(self, state: State) -> None:
-        """Look for what hooks have changed in the data. A save must, to know what it leaves out."""
-        if self._hooks:
-            self._heed(self._hooks.look(), state)
+    def next_checksums(self, state: State, may_save_again: bool) -> Checksums:
+        """For a checkpoint whose state has been copied. The batch is kept for the next step."""
+        if self._to_device is None:
+            return self.expected
+        # Making a batch may change what is tracked, which a second save at this step would keep.
+        if state.step >= state.total_steps or (
+            may_save_again and self._tracked and not self._workers
+        ):
+            return {}
+        try:
+            self._ahead = self._upcoming(state)
+        except Exception as error:  # it is the next step's, and no reason to lose this save
+            self._ahead = error
+            return {}
+        if not self._copies and state.dataset_length is not None:
+            self._copies = Copies(self._parts(), self.engine)
+        return self.checksums(self._ahead)
 
-    def _heed(self, notes: Iterable[Note], state: State) -> None:
-        for note in notes:
-            if note.kind == "odd batch":
-                self.odd_batch = note.text
-            elif note.kind == "warning":
-                self.options.warn(note.text)
-            else:
-                self.options.warn(f"{note.text}, so a resume will not be exact. {note.advice}")
-                if note.text not in state.inexact:
-                    state.inexact.append(note.text)
+    def checksums(self, micro_batches: list[Packed]) -> Checksums:
+        config = self.options.config
+        split = self.options.group.size, config.data.batch_size, config.train.accumulate
+        contents = [(batch.outline.tree, list(batch.on_host)) for batch in micro_batches]
+        return {"split": repr(split), "batch": values.digest(contents)}
 
-    def heed_eval(self, batch: Packed) -> None:
-        """An eval watches only its collate function's private generators."""
+    def _compare(self, micro_batches: list[Packed]) -> None:
+        then, now, self.expected = self.expected, self.checksums(micro_batches), {}
+        if then.get("split") == now["split"]:
+            (differs,) = self.options.group.all_max([then.get("batch") != now["batch"]])
+            self.on_first_batch(not differs)
+
+    def _upcoming(self, state: State) -> list[Packed]:
+        """Batches that were made before a hook changed the data are dropped, and made again."""
+        self.options.watchdog.phase(Phase.DATA)
+        if self._copies:
+            self._check_copies(self._copies, state)
+        if isinstance(self._ahead, Exception):
+            raise self._ahead
+        while self._ahead is None:
+            batches = self._batches or self._start(state)
+            self._ahead = [next(batches) for _ in range(self.options.config.train.accumulate)]
+            notes = (note for batch in self._ahead for note in batch.notes)
+            if stale := next((note for note in notes if note.kind == "needs no workers"), None):
+                self._do_without_workers(stale.text)
+        return self._ahead
+
+    def _check_copies(self, copies: Copies, state: State) -> None:
+        began = time.perf_counter()
+        changed = copies.changed()
+        look_s = time.perf_counter() - began
+        if not self._workers:
+            self._copies = None
+        if changed:
+            is_brief = state.step - self._started_at < _FEWEST_STEPS
+            if self._workers and ((is_brief and self._was_brief) or not self.can_seek()):
+                self._do_without_workers(f"{changed} changes between steps")
+            self._was_brief = is_brief
+            self._stop()
+        elif self._workers and copies.is_too_slow(look_s - self.options.workers.making_s()):
+            self._do_without_workers(
+                f"hooks use {some(copies.large)}, which is too large to compare at each step"
+            )
+
+    def _do_without_workers(self, why: str) -> None:
+        self._workers = 0
+        self._stop()
+        self.options.warn(
+            f"{why}. Workers have only a copy of it, so the training process makes the batches "
+            "from here on. Set data.workers: 0 to do so from the start."
+        )
+
+    def _start(self, state: State) -> Generator[Packed]:
+        assert self._to_device is not None
+        config = self.options.config
+        size = config.data.batch_size // config.train.accumulate
+        end = state.samples + (state.total_steps - state.step) * config.data.batch_size
+        source = self.train_source(size, state)
+        if self._workers:
+            source.tracked, self._copies = self._tracked, Copies(self._parts(), self.engine)
+        self.options.workers.start(source.most_workers, self._workers > 0 and self.can_seek())
+        starts, self._started_at = range(state.samples, min(end, 2**62), size), state.step
+        self._batches = self.fetch(source, starts, self._to_device, self._workers)
+        return self._batches
+
+    def _stop(self) -> None:
+        batches, self._batches, self._ahead, self._copies = self._batches, None, None, None
+        if batches:
+            batches.close()
+
+    def _parts(self) -> dict[str, Any]:
+        return {self.name: self.dataset, "data.collate": self.options.collate}
+
+    def heed(self, batches: list[Packed]) -> None:
+        """Act on what was found while they were made."""
         self.odd_batch = None
-        for note in batch.notes:
+        for note in (note for batch in batches for note in batch.notes):
             if note.kind == "odd batch":
                 self.odd_batch = note.text
-            elif note == RANDOM_EVAL or note.kind == "private generator":
-                self.options.warn(RANDOM_EVAL.text)
+            else:
+                self.options.warn(note.text)
 
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         """Around code that takes the latest batch: if that was odd, an error says so first."""
@@ -189,12 +240,6 @@ class Feed(abc.ABC):
     def can_seek(self) -> bool:
         """Whether new workers can start at any position without reading up to it."""
         return True
-
-    def scope(self) -> Scope:
-        return Scope({self.name: self.dataset, "data.collate": self.options.collate})
-
-    def eval_scope(self) -> Scope:
-        return Scope({"data.collate": self.options.collate})
 
     @abc.abstractmethod
     def train_source(self, size: int, state: State) -> Source:
@@ -228,13 +273,14 @@ class Feed(abc.ABC):
                 f"{whose} cannot get a copy of {self.name}: {why}. So the training "
                 "process makes its batches. Set data.workers: 0 to do so from the start."
             )
-        source.in_worker = False
+        source.tracked, self._workers, self._copies = {}, 0, None
         return (yield from run(0, may_fork=options.may_fork))
 
-    def source_arguments(self, size: int) -> tuple[Any, int, int, Collate | None, int, int]:
+    def source_arguments(self, size: int) -> tuple[Any, int, int, Any, Any, Any, int, int]:
         options, group = self.options, self.options.group
         collate = options.adapted or options.collate
-        return self.dataset, size, options.config.seed, collate, group.rank, group.size
+        own = self.generators, self._collates_generators
+        return self.dataset, size, options.config.seed, collate, *own, group.rank, group.size
 
 
 def _check_is_dataset(name: str, dataset: Any) -> None:

@@ -16,11 +16,12 @@ from typing import Any
 import cloudpickle
 import torch
 
+from tpuloop.data.generators import search_data
 from tpuloop.data.source import Source
-from tpuloop.data.usage import is_users
 from tpuloop.errors import Error
 from tpuloop.state import State
 from tpuloop.trees import Packed
+from tpuloop.values import CONTAINERS, digest, is_scalar, is_users, items_of
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
@@ -99,19 +100,13 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _plain_values(source: Source) -> dict[str, str]:
-    """The numbers and texts that making a batch can reach, by their paths."""
-    slots = source.scope.watch().slots
-    return {slot.path: _without_ids(slot.read()) for slot in slots if slot.kind == "value"} | {
-        f"what is in {slot.path}": _without_ids(tokens)
-        for slot in slots
-        if slot.kind == "contents" and isinstance(tokens := slot.read(), list)
-    }
-
-
-def _without_ids(token: Any) -> str:
-    if not isinstance(token, list | tuple):
-        return repr(token)
-    return "an object" if token and token[0] is object else repr([*map(_without_ids, token)])
+    """The numbers and texts in the globals and classes that the data names, which no pickle has."""
+    search = search_data({"the dataset": source.dataset, "the collate function": source.collate})
+    held = {slot.path: slot.get() for slot in search.slots}
+    for path, value, is_global in search.whole:
+        if is_global and isinstance(value, CONTAINERS):
+            held[f"what is in {path}"] = tuple(filter(is_scalar, items_of(value, 256).values()))
+    return {path: digest(value) for path, value in held.items() if is_scalar(value)}
 
 
 def _imports_of(module: str) -> list[str]:

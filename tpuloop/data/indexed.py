@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from tpuloop.data.feed import EvalBatch, Feed
 from tpuloop.data.order import sample_indices
-from tpuloop.data.seeding import Purpose, SampleSeeder, sample_seeds
+from tpuloop.data.seeding import Purpose, SampleSeeder, key_of, sample_seeds
 from tpuloop.data.source import Source, failure
 from tpuloop.data.workers import ToDevice
 from tpuloop.errors import some
@@ -26,13 +26,12 @@ _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
 class IndexedFeed(Feed):
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         source = EvalSource(*self.source_arguments(self.options.eval_batch_size))
-        source.scope = self.eval_scope()
         length = len(self.dataset)
         starts = range(0, length, source.size)
         with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
             for start, packed in zip(starts, batches, strict=True):
                 examples = sum(position < length for position in source.own_positions(start))
-                self.heed_eval(packed)
+                self.heed([packed])
                 contents, real = packed.unpack()
                 yield EvalBatch(contents, real, examples, padded=start + source.size > length)
 
@@ -57,11 +56,22 @@ class TrainSource(Source):
         self.length = len(self.dataset)
         self._seeder = SampleSeeder()
 
-    def _sample(self, index: int) -> Any:
-        try:
-            return self.dataset[index]
-        except Exception:
-            raise failure(f"the dataset raised at index {index}") from None
+    def __getitem__(self, start: int) -> Packed:
+        batch = super().__getitem__(start)
+        if self.generators.refresh() | bool(self.collate and self.collates_generators.refresh()):
+            return super().__getitem__(start)  # it made a generator on first use, which had no seed
+        return batch
+
+    def _samples(self, indices: list[int], seeds: list[list[int]]) -> list[Any]:
+        def sample(number: int) -> Any:
+            self.generators.seed(key_of(seeds[number]))
+            try:
+                return self.dataset[indices[number]]
+            except Exception:
+                raise failure(f"the dataset raised at index {indices[number]}") from None
+
+        with self.generators.borrowed():
+            return self._seeder.make(sample, range(len(indices)), seeds)
 
     def make(self, start: int) -> Packed:
         positions = self.own_positions(start)
@@ -74,7 +84,7 @@ class TrainSource(Source):
             seeds += block_seeds[part].tolist()
         if self.collate is None and (batch := _gathered(self.dataset, indices)):
             return pack(batch)
-        samples = self._seeder.make(self._sample, indices, seeds)
+        samples = self._samples(indices, seeds)
         return pack(self.join(samples, indices, Purpose.COLLATE, positions.start))
 
 
@@ -85,7 +95,7 @@ class EvalSource(TrainSource):
         positions, last = self.own_positions(start), self.length - 1
         indices = [min(position, last) for position in positions]
         seeds = sample_seeds(self.seed, Purpose.EVAL_SAMPLE, np.array(indices, dtype=np.uint64))
-        samples = self._seeder.make(self._sample, indices, seeds.tolist())
+        samples = self._samples(indices, seeds.tolist())
         batch = self.join(samples, indices, Purpose.EVAL_COLLATE, positions.start)
         return pack((batch, torch.tensor([position <= last for position in positions])))
 

@@ -3,19 +3,24 @@
 These numbers are part of the checkpoint format: other numbers would resume old runs differently.
 """
 
+import contextlib
 import enum
 import functools
 import pickle
 import random
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tpuloop.values import is_users
+
 _MASK = 2**64 - 1
 _STEPS_AT_ONCE = 256
 _DEVICE = 3  # the number of the device's generator, after the host's three
+_entropy = [0, 0]  # a key, and the count of the seeds that were made from it
 
 
 class Purpose(enum.IntEnum):
@@ -44,21 +49,16 @@ class Generator(NamedTuple):
 
     seed: Callable[[int], object]
     draw: Callable[[], object]
-    words: Callable[[int], bytes]  # draws that many of its 32-bit words
 
 
 def _draw_from_torch() -> object:
     return torch.empty((), dtype=torch.int64, device="cpu").random_().item()
 
 
-def _words_from_torch(count: int) -> bytes:
-    return torch.empty(count, dtype=torch.int32, device="cpu").random_().numpy().tobytes()
-
-
 GENERATORS = (
-    Generator(torch.default_generator.manual_seed, _draw_from_torch, _words_from_torch),
-    Generator(np.random.seed, np.random.random, lambda count: np.random.bytes(4 * count)),
-    Generator(random.seed, random.random, lambda count: random.randbytes(4 * count)),
+    Generator(torch.default_generator.manual_seed, _draw_from_torch),
+    Generator(np.random.seed, np.random.random),
+    Generator(random.seed, random.random),
 )
 
 
@@ -86,7 +86,42 @@ def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     seeds = _seeds(seed, purpose, *counters)
     for generator, own in zip(GENERATORS, seeds, strict=False):
         generator.seed(own)
+    seed_entropy(key_of(seeds))
     return seeds[_DEVICE]
+
+
+def key_of(seeds: Sequence[int]) -> int:
+    """From the seeds of the global generators, a key for any other."""
+    return seeds[0] << 32 | seeds[1]
+
+
+def seed_entropy(key: int) -> None:
+    _entropy[:] = key, 0
+
+
+@contextlib.contextmanager
+def seeded_entropy() -> Iterator[None]:
+    """In here, a generator that is made with no seed follows the run's, and not the system's."""
+    numpys: Any = np.random.bit_generator
+    draw, seed = numpys.randbits, random.Random.seed
+
+    def next_seed(_bits: int = 0) -> int:
+        _entropy[1] += 1
+        return int(derive(_entropy[0], _DEVICE + _entropy[1]))
+
+    def seed_if_users(generator: random.Random, a: Any = None, version: int = 2) -> None:
+        caller = sys._getframe(1)
+        if caller.f_globals is vars(random):  # the constructor
+            caller = caller.f_back or caller
+        # Libraries name their temporary files and caches with these, which must stay unique.
+        is_unseeded = a is None and is_users(caller.f_globals.get("__name__"))
+        seed(generator, next_seed() if is_unseeded else a, version)
+
+    numpys.randbits, random.Random.seed = next_seed, seed_if_users  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        numpys.randbits, random.Random.seed = draw, seed  # type: ignore[method-assign]
 
 
 def host_states() -> bytes:
@@ -111,17 +146,19 @@ def _seeds_of_steps(seed: int, purpose: Purpose, block: int, *rest: int) -> list
     return np.stack([generator_seed(keys, n) for n in range(_DEVICE + 1)], axis=1).tolist()
 
 
-def count_draws(seed: int, purpose: Purpose, *counters: int) -> list[int]:
-    """How far each generator has moved since `seed_host` with these arguments, up to a limit."""
-    marks = [generator.words(2) for generator in GENERATORS]
-    key, counts = derive(seed, int(purpose), *counters), []
-    for number, (generator, mark) in enumerate(zip(GENERATORS, marks, strict=True)):
-        for limit in (2**8, 2**18):
-            generator.seed(generator_seed(key, number))
-            if (found := generator.words(limit).find(mark)) >= 0:
-                break
-        counts.append(found // 4 if found >= 0 else limit)
-    return counts
+def next_draws() -> list[object]:
+    """One number from each of the host's generators, which tells how far it has moved."""
+    return [generator.draw() for generator in GENERATORS]
+
+
+def have_drawn(draws: list[object], seed: int, purpose: Purpose, *counters: int) -> list[bool]:
+    """Whether each generator had moved by `draws`, since `seed_host` with these arguments."""
+    firsts = map(_first_draw, GENERATORS, _seeds(seed, purpose, *counters))
+    return [first != draw for first, draw in zip(firsts, draws, strict=True)]
+
+
+def entropy_was_used() -> bool:
+    return _entropy[1] > 0
 
 
 def sample_seeds(seed: int, purpose: Purpose, positions: np.ndarray) -> np.ndarray:

@@ -5,20 +5,30 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
-from tpuloop.data.audit import MakingAudit, Note, Scope
-from tpuloop.data.seeding import Purpose, count_draws, seed_host
+from tpuloop.data.generators import OwnGenerators
+from tpuloop.data.seeding import Purpose, derive, have_drawn, next_draws, seed_host, seeded_entropy
 from tpuloop.errors import BadArgument, Error
 from tpuloop.trees import Packed, fields_of, rebuild
+from tpuloop.values import digest
 
 Collate = Callable[[list[Any]], Any]
 
 UNSCORED = -100  # the label that torch and Transformers leave out of a loss
+
+
+class Note(NamedTuple):
+    """What was found while a batch was made. It travels with the batch."""
+
+    kind: Literal["warning", "needs no workers", "odd batch"]
+    text: str
+
+
 RANDOM_EVAL = Note(
     "warning",
     "the eval's collate function draws random numbers. If it augments, as MixUp does, the scores "
@@ -37,13 +47,14 @@ class Source:
     dataset: Any
     size: int
     seed: int
-    collate: Collate | None = None
+    collate: Collate | None
+    generators: OwnGenerators  # the dataset's
+    collates_generators: OwnGenerators
     rank: int = 0
     ranks: int = 1
-    scope: Scope = dataclasses.field(default_factory=lambda: Scope({}))  # to watch for changes
-    in_worker: bool = False
+    # In a worker: its copies of the tracked objects that the data holds, by name.
+    tracked: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[Note] = dataclasses.field(default_factory=list)  # on the batch that is being made
-    _audit: MakingAudit | None = None
     most_workers: ClassVar[int] = sys.maxsize
 
     @property
@@ -52,20 +63,23 @@ class Source:
 
     def __getitem__(self, start: int) -> Packed:
         """This rank's rows of the batch that begins at the position `start`."""
-        return self.audited(lambda: self.make(start))
+        return self.noted(lambda: self.make(start))
 
     def make(self, start: int) -> Packed:
         raise NotImplementedError
 
-    def audited(self, make: Callable[[], Packed]) -> Packed:
-        self._audit = self._audit or self.new_audit()
+    def noted(self, make: Callable[[], Packed]) -> Packed:
+        """The batch, with what was found while it was made."""
         began = time.perf_counter()
-        packed = make()
-        notes, self.notes = (*self.notes, *self._audit.after_batch()), []
+        before = {name: digest(obj.state_dict()) for name, obj in self.tracked.items()}
+        with seeded_entropy():
+            packed = make()
+        for name, obj in self.tracked.items():
+            if digest(obj.state_dict()) != before[name]:
+                text = f"the tracked {name} changes as samples are made"
+                self.notes.append(Note("needs no workers", text))
+        notes, self.notes = tuple(self.notes), []
         return Packed(*packed[:3], notes, time.perf_counter() - began)
-
-    def new_audit(self) -> MakingAudit:
-        return MakingAudit(self.scope, self.in_worker)
 
     def own_positions(self, start: int) -> range:
         return range(start + self.rank * self.rows, start + (self.rank + 1) * self.rows)
@@ -77,8 +91,7 @@ class Source:
             if self.collate is None:
                 batch = collate(samples, unlike)
             else:
-                seed_host(self.seed, purpose, at)
-                batch = self.collate(samples)
+                batch = self._collate_seeded(self.collate, samples, purpose, at)
         except Exception:
             what = f"could not collate the samples {list(indices)}"
             if odd := odd_one(samples, indices):
@@ -91,9 +104,20 @@ class Source:
         elif batch is None:
             text = f"the collate function returned None for the samples {list(indices)}"
             self.notes.append(Note("odd batch", text))
-        own_eval_collate = self.collate is not None and purpose is Purpose.EVAL_COLLATE
-        if own_eval_collate and any(count_draws(self.seed, purpose, at)):
-            self.notes.append(RANDOM_EVAL)
+        return batch
+
+    def _collate_seeded(self, join: Collate, samples: list[Any], purpose: Purpose, at: int) -> Any:
+        own = self.collates_generators
+        with own.borrowed():
+            seed_host(self.seed, purpose, at)
+            own.seed(derive(self.seed, int(purpose), at))
+            seeded = purpose is Purpose.EVAL_COLLATE and digest(own.states())
+            batch = join(samples)
+            if seeded and (
+                seeded != digest(own.states())
+                or any(have_drawn(next_draws(), self.seed, purpose, at))
+            ):
+                self.notes.append(RANDOM_EVAL)
         return batch
 
 

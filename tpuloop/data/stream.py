@@ -20,12 +20,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
 
-from tpuloop.data.audit import MakingAudit, Scope, private_state
-from tpuloop.data.feed import EvalBatch, Feed
+from tpuloop.data.copies import search_hooks
+from tpuloop.data.feed import Checksums, EvalBatch, Feed
 from tpuloop.data.reader import Position, Reader, why_read_again
-from tpuloop.data.seeding import Purpose
+from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.source import Source
-from tpuloop.data.watch import MAKING, Watch
 from tpuloop.data.workers import ToDevice
 from tpuloop.errors import ConfigError
 from tpuloop.state import STREAM, Cursor, State
@@ -54,16 +53,20 @@ class StreamFeed(Feed):
             warn("a stream is read by one worker, so that its order stays the same")
 
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
+        with self.generators.borrowed():  # the training stream may share them
+            yield from self._eval_batches(to_device)
+
+    def _eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         group = self.options.group
         arguments = self.source_arguments(self.options.eval_batch_size)
-        source = StreamSource(*arguments, scope=self.eval_scope(), shared=self._is_shared())
+        source = StreamSource(*arguments, shared=self._is_shared())
         reader = source.reader(Purpose.EVAL_SAMPLE, self.options.watchdog.beat)
         filler: list[Any] = []
         # A stream that raises on one rank must not leave the others waiting below.
-        group.all_or_none(lambda: reader.seek(Position()))
+        group.all_or_none(seeded_entropy()(lambda: reader.seek(Position())))
         try:
             for start in itertools.count(0, source.size):
-                taken = group.all_or_none(lambda: reader.take(source.wanted, epochs=1))
+                taken = group.all_or_none(seeded_entropy()(lambda: reader.take(source.wanted, 1)))
                 samples = source.own_rows(taken)
                 count = len(samples)
                 any_left, padded = group.all_max([count > 0, count < source.rows])
@@ -72,8 +75,8 @@ class StreamFeed(Feed):
                 if padded and not filler:  # a rank may have no sample of its own to repeat
                     filler = next(last for last in group.all_gather(samples[-1:]) if last)
                 samples += filler * (source.rows - count)
-                packed = source.audited(functools.partial(source.eval_batch, samples, count, start))
-                self.heed_eval(packed)
+                packed = source.noted(functools.partial(source.eval_batch, samples, count, start))
+                self.heed([packed])
                 (tensors,) = to_device(iter([packed.tensors]), source.rows, False)
                 contents, real = packed.outline.fill(tensors)
                 yield EvalBatch(contents, real, count, bool(padded))
@@ -83,18 +86,22 @@ class StreamFeed(Feed):
             reader.seek(Position())  # for the next eval
 
     def train_source(self, size: int, state: State) -> Source:
+        hooks = search_hooks(self.engine).found
         return StreamSource(
             *self.source_arguments(size),
             shared=STREAM not in state.per_rank,
-            start=Position(**state.cursor.stream),
+            start=Position.from_saved(state.cursor.stream),
+            first_sample=self.expected.get("first sample", ""),
+            hooks_draw=any(id(each) in hooks for each in self.generators.found.values()),
             epochs=self.options.config.train.epochs or math.inf,
         )
 
     def can_seek(self) -> bool:
         return why_read_again(self.dataset) is None
 
-    def scope(self) -> Scope:
-        return Scope(super().scope().roots, MAKING | {"set_epoch"})
+    def checksums(self, micro_batches: list[Packed]) -> Checksums:
+        first = getattr(micro_batches[0].position, "first_sample", "")
+        return super().checksums(micro_batches) | {"first sample": first}
 
     def fetch(
         self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
@@ -120,8 +127,10 @@ class StreamFeed(Feed):
             return True
         beat = self.options.watchdog.beat  # with several ranks, it times every phase
         beat()
-        reader = Reader(self.dataset, self.options.config.seed, Purpose.SAMPLE, 0, beat)
+        seeds = self.options.config.seed, Purpose.SAMPLE, 0
+        reader = Reader(self.dataset, self.generators, seeds, beat)
 
+        @seeded_entropy()
         def look() -> list[Any]:
             reader.seek(Position())
             samples = reader.take(_COMPARED, epochs=1)
@@ -138,52 +147,43 @@ class StreamSource(Source):
     """Batches must be asked for in order. One without a position says that the stream is over."""
 
     shared: bool = True  # whether the stream is the same on all ranks
-    start: Position = dataclasses.field(default_factory=Position)
+    start: Position = dataclasses.field(default_factory=Position)  # of the next batch
+    first_sample: str = ""  # its checksum, if a checkpoint has that
+    hooks_draw: bool = False  # whether hooks use the stream's generators too
     epochs: float = math.inf
     pulse: Any = dataclasses.field(default_factory=lambda: multiprocessing.RawValue("Q"))
     _reader: Reader | None = None
-    _first_epoch: Watch | None = None  # the stream as this launch found it
     most_workers = 1
 
     def make(self, start: int) -> Packed:
+        is_first = self._reader is None
+        with self.generators.borrowed() if self.hooks_draw else contextlib.nullcontext():
+            samples = self._read()
+        if len(samples) < self.wanted:
+            return pack(None)
+        rows, positions = self.own_rows(samples), self.own_positions(start)
+        spare = map_leaves(rows, Tensor, Tensor.clone) if is_first and self.collate else None
+        batch = self.join(rows, positions, Purpose.COLLATE, positions.start)
+        if self.collates_generators.refresh() and spare:  # one was made on first use, with no seed
+            batch = self.join(spare, positions, Purpose.COLLATE, positions.start)
+        return pack(batch)._replace(position=self.start)
+
+    def _read(self) -> list[Any]:
         if self._reader is None:  # only now, since this may be a worker
             worker._worker_info = None  # or the stream might take another order than without one
             self._reader = self.reader(Purpose.SAMPLE, self._beat)
-            self._reader.seek(self.start, show_progress=self.rank == 0)
+            self._reader.seek(self.start, self.first_sample, show_progress=self.rank == 0)
+        elif self.hooks_draw:
+            self.generators.set_states(self.start.generators)
         samples = self._reader.take(self.wanted, self.epochs)
-        if len(samples) < self.wanted:
-            return pack(None)
-        if self._first_epoch and self._reader.epoch > self.start.epoch:
-            self._audit_first_epoch(self._first_epoch)
-        positions = self.own_positions(start)
-        batch = self.join(self.own_rows(samples), positions, Purpose.COLLATE, positions.start)
-        position = self._reader.position()
-        self.notes += self._reader.take_notes()
-        return pack(batch)._replace(position=position)
+        if len(samples) == self.wanted:
+            self.start = self._reader.position()
+        return samples
 
     def eval_batch(self, samples: list[Any], real: int, start: int) -> Packed:
         positions = self.own_positions(start)
         batch = self.join(samples, positions, Purpose.EVAL_COLLATE, positions.start)
         return pack((batch, torch.arange(self.rows) < real))
-
-    def new_audit(self) -> MakingAudit:
-        if STREAM not in self.scope.roots:  # an eval
-            return super().new_audit()
-        stream = dataclasses.replace(self.scope, roots={STREAM: self.dataset})
-        saves = [self.dataset] if hasattr(self.dataset, "state_dict") else []
-        self._first_epoch = stream.watch(*saves)
-        if why_read_again(self.dataset) is None:
-            return MakingAudit(self.scope, self.in_worker, stream=self.dataset)
-        return MakingAudit(self.scope, self.in_worker, stream=self.dataset, read_again=True)
-
-    def _audit_first_epoch(self, watch: Watch) -> None:
-        """A resume starts its epoch on a new stream, which lacks what earlier epochs left."""
-        self._first_epoch = None
-        in_use = {slot.key for slot in Watch({STREAM: self.dataset}).slots}
-        for slot, _, _ in watch.changes():
-            lasts = slot.key in in_use and slot.key not in watch.saved
-            if lasts and (watch.carries_over(slot) or slot.name in watch.usage.shuffled):
-                self.notes.append(private_state(slot))
 
     def _beat(self) -> None:
         self.pulse.value += 1
@@ -194,7 +194,8 @@ class StreamSource(Source):
         return self.size if self.shared else self.rows
 
     def reader(self, purpose: Purpose, beat: Callable[[], None]) -> Reader:
-        return Reader(self.dataset, self.seed, purpose, 0 if self.shared else self.rank, beat)
+        seeds = self.seed, purpose, 0 if self.shared else self.rank
+        return Reader(self.dataset, self.generators, seeds, beat)
 
     def own_rows(self, samples: list[Any]) -> list[Any]:
         first = self.rank * self.rows if self.shared else 0

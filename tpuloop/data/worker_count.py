@@ -62,8 +62,12 @@ class WorkerCount:
             return f"Raise data.workers (now {self.count}), or make samples cheaper to load."
         return "Make samples cheaper to load. More workers help only if loading waits on a network."
 
+    def making_s(self) -> float:
+        """The usual time to make a batch."""
+        return statistics.median(self._making_s or [0])
+
     def _are_cheap(self) -> bool:
-        return statistics.median(self._making_s or [0]) < _CHEAP_S
+        return self.making_s() < _CHEAP_S
 
 
 def _ranks_here() -> int:

@@ -51,7 +51,7 @@ def _send(
     batches: Iterator[Packed | Error], to_device: ToDevice, rows: int, ahead: bool
 ) -> Iterator[Packed]:
     """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
-    waiting: collections.deque[Any] = collections.deque()
+    waiting: collections.deque[Packed] = collections.deque()
     errors: list[BaseException] = []
 
     def tensors() -> Iterator[list[Tensor]]:
@@ -59,14 +59,14 @@ def _send(
             for batch in batches:
                 if isinstance(batch, Error):
                     raise batch
-                waiting.append(batch[1:])
+                waiting.append(batch._replace(on_host=batch.tensors))
                 yield batch.tensors
         except Exception as error:
             errors.append(error)
 
     with contextlib.closing(to_device(tensors(), rows, ahead)) as sent:
         for on_device in sent:
-            yield Packed(on_device, *waiting.popleft())
+            yield waiting.popleft()._replace(tensors=on_device)
     if errors:
         raise errors[0]
 

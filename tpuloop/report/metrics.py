@@ -8,14 +8,13 @@ import contextlib
 import importlib.util
 import json
 import math
-import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS, jsonable
-from tpuloop.checkpoint.run_folder import RESTARTS, SPEED
+from tpuloop.checkpoint.run_folder import SPEED
 from tpuloop.checkpoint.storage import Disk, Storage, StorageError
 from tpuloop.config import targets
 from tpuloop.config.schema import TRACKERS, Config, Log, settings
@@ -57,7 +56,7 @@ def built_in_trackers(config: Config, state: State, storage: Storage) -> list[An
         return []
     from tpuloop.report.wandb import Wandb
 
-    rows = [*decode_rows(bytes(state.history)), *speed_rows(read_speed(storage, state.step))]
+    rows = [*decode_rows(bytes(state.history)), *whole_rows(read_speed(storage, state.step))]
     return [Wandb(storage, jsonable(settings(config)), sorted(rows, key=lambda row: row["step"]))]
 
 
@@ -66,12 +65,6 @@ class Recorder:
 
     def __init__(self, config: Log, state: State, lease: Lease) -> None:
         storage = lease.folder.storage
-        self.restarts: list[dict[str, int]] = []
-        if lease.number > 1:
-            try:
-                self.restarts = _note_restart(storage, state.step)
-            except StorageError as error:
-                warn(f"this restart is not recorded, but the run goes on: {error}")
         self._metrics = _Growing(storage, METRICS, state.history, encode_row)
         speed = read_speed(storage, state.step)
         self._speed = _Growing(storage, SPEED, bytearray(speed), encode_row)
@@ -83,7 +76,7 @@ class Recorder:
             if state.step and _has_files(storage, tensorboard.FOLDER):  # with the earlier rows
                 since = state.step
                 history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
-            rows = sorted([*decode_rows(history), *speed_rows(speed)], key=lambda row: row["step"])
+            rows = sorted([*decode_rows(history), *whole_rows(speed)], key=lambda row: row["step"])
             start = bytearray(tensorboard.opening(since, rows))
             name = tensorboard.file_name(lease.number)
             self._events = _Growing(storage, name, start, tensorboard.row)
@@ -168,41 +161,26 @@ def decode_rows(data: bytes) -> Iterator[dict[str, Any]]:
 
 
 def read_speed(storage: Storage, last_step: float = math.inf) -> bytes:
-    """speed.jsonl up to a step. Only its end is decoded, so that a long run starts as quickly."""
-    data = b""
+    """speed.jsonl up to a step."""
     with contextlib.suppress(FileNotFoundError, StorageError):
-        data = storage.read(SPEED, MAX_BYTES)
+        return split_at(storage.read(SPEED, MAX_BYTES), last_step)[0]
+    return b""
+
+
+def split_at(data: bytes, step: float) -> tuple[bytes, bytes]:
+    """The rows up to a step, and the rest. Only those are decoded, so a long run starts quickly."""
     end = data.rfind(b"\n") + 1
     while end:
         start = data.rfind(b"\n", 0, end - 1) + 1
-        if any(row["step"] <= last_step for row in speed_rows(data[start:end])):
+        if any(row["step"] <= step for row in whole_rows(data[start:end])):
             break
         end = start
-    return data[:end]
+    return data[:end], data[end:]
 
 
-def speed_rows(data: bytes) -> Iterator[dict[str, Any]]:
+def whole_rows(data: bytes) -> Iterator[dict[str, Any]]:
     """Those that are whole. No checkpoint could mend the others, and no run needs them."""
     for line in data.splitlines():
         with contextlib.suppress(ValueError):
             if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
                 yield row
-
-
-def read_restarts(storage: Storage) -> list[dict[str, int]]:
-    """For each launch after the first: the step it began at, and how many it had to do again."""
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        rows = json.loads(storage.read(RESTARTS, MAX_BYTES))
-        return [{key: int(row[key]) for key in ("step", "redone")} for row in rows]
-    return []
-
-
-def _note_restart(storage: Storage, step: int) -> list[dict[str, int]]:
-    reached = 0
-    with contextlib.suppress(FileNotFoundError):
-        whole_lines = storage.read(METRICS, MAX_BYTES).rpartition(b"\n")[0]
-        if match := re.match(rb'{"step": (\d+)', whole_lines.rpartition(b"\n")[2]):
-            reached = int(match[1])
-    restarts = [*read_restarts(storage), {"step": step, "redone": max(0, reached - step)}]
-    storage.replace(RESTARTS, json.dumps(restarts).encode())
-    return restarts

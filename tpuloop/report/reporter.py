@@ -16,6 +16,7 @@ from tpuloop.process import warn
 from tpuloop.report import summary
 from tpuloop.report.console import Console, in_words
 from tpuloop.report.metrics import Recorder, built_in_trackers
+from tpuloop.report.restarts import Resume, ResumeCheck
 from tpuloop.report.speed import Speedometer
 from tpuloop.report.trackers import Tracker
 from tpuloop.schedule import WarmupDecay
@@ -23,7 +24,6 @@ from tpuloop.state import State
 from tpuloop.trees import Packed
 
 _SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little about later ones
-_TOO_MANY_SHAPES = "torch.compile has met more shapes than its limit, and runs the rest eagerly"
 
 
 class Reporter:
@@ -35,6 +35,7 @@ class Reporter:
         console: Console,
         lease: Lease,
         trackers: list[Any],
+        resume: Resume | None,
     ) -> None:
         self._config, self._state, self._backend = data.config, state, backend
         self._data, self._console = data, console
@@ -47,7 +48,9 @@ class Reporter:
         self._monitor = backend.device.monitor(console.warn, isinstance(data.collate, PadCollate))
         self._profiling = contextlib.ExitStack()
         self._storage, self._profiled = storage, log.profile or [0, 0]
-        self._recorder = Recorder(log, state, lease) if backend.group.rank == 0 else None
+        leads = backend.group.rank == 0
+        self._check = ResumeCheck(state, lease, console, resume) if leads else None
+        self._recorder = Recorder(log, state, lease) if leads else None
         self._speed = Speedometer(state, backend.layout, self._config.data.batch_size, console.say)
         if self._recorder:
             trackers = [*trackers, *built_in_trackers(self._config, state, storage)]
@@ -94,6 +97,11 @@ class Reporter:
         if self._steps % _SETTLING_STEPS == 0:
             self._check_data_time()
 
+    def first_batch(self, is_same: bool) -> None:
+        """Whether it is the one whose checksum the checkpoint has."""
+        if self._check:
+            self._check.first_batch(is_same)
+
     def train(self, values: Mapping[str, float]) -> None:
         speed = self._speed.row()
         self._record(values, speed)
@@ -127,13 +135,15 @@ class Reporter:
 
     def close(self) -> None:
         self._console.end()
+        if self._check:
+            self._check.close()
         self._end_profile()
         for tracker in self._trackers:
             tracker.close()
 
     def closing(self, signal_number: int, checkpoint: str | None) -> None:
         self.count_compiles("training")
-        restarts = self._recorder.restarts if self._recorder else []
+        restarts = self._check.restarts if self._check else []
         if self._recorder:
             with Watcher(self._data.watchdog.excuse).watching(self._storage, "", 0):
                 self._recorder.flush(last=True)
@@ -149,6 +159,8 @@ class Reporter:
     def _record(self, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
         if self._recorder:
             self._recorder.record(self._state.step, values, speed)
+        if self._check:
+            self._check.row(self._state.step, values)
         for tracker in self._trackers:
             tracker.log(self._state.step, {**values, **speed})
 
@@ -167,15 +179,13 @@ class Reporter:
             self._profiling.close()
 
     def _check_shape_limit(self) -> None:
-        """Every rank is here before each save, so the checkpoint says that it is not exact."""
         (hit,) = self._backend.group.all_max([dynamo.times_at_limit() > self._times_at_limit])
         if hit:
             self._console.warn_once(
-                f"{_TOO_MANY_SHAPES}, so a resume will not be bit-identical. Pad to a few lengths "
+                "torch.compile has met more shapes than its limit, and runs the rest eagerly, so a "
+                "resume will not be bit-identical. Pad to a few lengths "
                 "with tpuloop.PadCollate, or raise torch._dynamo.config.recompile_limit in setup()."
             )
-            if _TOO_MANY_SHAPES not in self._state.inexact:
-                self._state.inexact.append(_TOO_MANY_SHAPES)
 
     def _check_schedules(self) -> None:
         for name, obj in self._state.tracked.items():

@@ -1,12 +1,13 @@
 """The words at the start and at the end of a launch."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tpuloop.config.schema import Config
 from tpuloop.data.composed import parts_of
 from tpuloop.report.console import in_words
+from tpuloop.report.restarts import Restart
 from tpuloop.state import State
 
 _ENDINGS = {
@@ -55,14 +56,14 @@ def ending(state: State, signal_number: int, checkpoint: str | None) -> str:
     return "\n".join([*lines, f"  Checkpoint: {checkpoint}"])
 
 
-def time_spent(state: State, restarts: Sequence[Mapping[str, int]]) -> str:
+def time_spent(state: State, restarts: Sequence[Restart]) -> str:
     """Nothing timed the steps that a kill threw away, so they count at the run's average pace."""
     seconds = state.seconds
     accounts = "training", "compiling", "data", "eval", "saving", "starting"
     parts = [f"{name} {_duration(seconds.get(name, 0))}" for name in accounts]
     if not restarts:
         return f"  Time: {', '.join(parts)}"
-    redone = sum(each["redone"] for each in restarts)
+    redone = sum(each.redone for each in restarts)
     pace = (seconds.get("training", 0) + seconds.get("data", 0)) / max(state.step, 1)
     lost = f"steps redone {_duration(redone * pace)} ({redone} or more)"
     parts.append(lost if redone else "no logged step redone")

@@ -20,7 +20,7 @@ def forget(saved: Manifest, resets: Collection[str]) -> None:
         progress.finished, progress.periodic_best, progress.evals_since_best = None, None, 0
         progress.recent_skips = []
     if "data" in resets:
-        saved.samples = saved.epoch = 0
+        saved.samples, saved.epoch, saved.next_batch = 0, 0, []
         saved.entries.pop(STREAM, None)
     if "scheduler" in resets:
         progress.schedule_start = saved.step

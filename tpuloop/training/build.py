@@ -24,7 +24,7 @@ from tpuloop.data.composed import packs_of
 from tpuloop.data.feed import Feed, FeedOptions
 from tpuloop.data.indexed import IndexedFeed
 from tpuloop.data.padding import PadCollate
-from tpuloop.data.seeding import Purpose
+from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.source import Collate
 from tpuloop.data.stream import StreamFeed, is_stream
 from tpuloop.data.worker_count import WorkerCount
@@ -51,6 +51,7 @@ class Builder:
         self._console, self._saved = console, saved
         self._position = saved.manifest if saved else Header(step=0)
 
+    @seeded_entropy()
     def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, EvalFeeds]:
         """The training data and the eval data."""
         config, state, backend, warn = self._config, self._state, self._backend, self._console.warn

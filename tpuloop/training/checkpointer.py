@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import queue
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -27,16 +28,20 @@ from tpuloop.config import yaml_file
 from tpuloop.config.schema import Config, settings
 from tpuloop.distributed.group import join
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, Error
+from tpuloop.errors import ConfigError, Error, some
 from tpuloop.report.console import Console
-from tpuloop.state import Progress, State
+from tpuloop.report.restarts import Resume
+from tpuloop.state import ATTRIBUTES, Progress, State
 from tpuloop.training import branch, entries
+from tpuloop.training.attributes import Attributes
 from tpuloop.training.build import set_length
 from tpuloop.training.compatibility import Verdict, review
-from tpuloop.training.edits import Edits
+from tpuloop.training.frozen import FrozenWeights
 from tpuloop.training.restore import Restore, restore_counters
+from tpuloop.training.structure import Structure
 
 _SHARED_DISK_LAG_S = 5
+_NEXT_BATCH_S = 5  # the longest that a commit waits for that batch's checksum
 _USUAL_BYTES_PER_S = 200e6  # until a save has been timed
 
 
@@ -69,12 +74,17 @@ class Checkpointer:
             if self._folder.storage.local and (trap := trap_of(Path(self._folder.url))):
                 self._console.warn(trap)
 
+    def note_how_built(self, state: State, attributes: Attributes) -> None:
+        """Once the build hooks have run, and before the restore."""
+        self._attributes, self._frozen = attributes, FrozenWeights(state, self._backend)
+        self.structure = Structure(state, self._console.warn_once)
+
     # Saving
 
     def save(
         self,
         state: State,
-        edits: Edits,
+        next_batch: Callable[[], dict[str, str]],
         on_commit: Callable[[], None],
         signal: Callable[[], int] = lambda: 0,
     ) -> None:
@@ -86,17 +96,24 @@ class Checkpointer:
         self.wait()  # for the last save, whose memory this one reuses
         self._watchdog.phase(Phase.COPYING)
         self._backend.sync()
-        edits.collect()
-        header = entries.header(self._settings, state, self._backend.description)
+        state.refresh()
+        self.structure.check(thorough=True)
+        self._frozen.keep_changed()
+        header = entries.header(self._settings, state, self._backend)
         items = entries.items(state, self._backend.device.type, self._config.checkpoint.frozen)
+        if attributes := self._attributes.item():
+            items[ATTRIBUTES] = attributes
         if running_s is None and signal():
             tensors = snapshot.outline(items, 0)[1].values()
             self._say_how_long(sum(t.numel() * t.element_size() for t, _ in tensors))
         copy = snapshot.take(items, self._backend.layout, self._group.rank, self._group.size)
         segments, header.earlier_metrics, rows = self._history.split(state.history)
         files = {METRICS: rows, **state.extras}
-        self._writer.start(Save(header, copy, files, on_commit, segments))
+        checksums = queue.SimpleQueue[dict[str, str]]()
+        late = functools.partial(_within_time, checksums)
+        self._writer.start(Save(header, copy, files, on_commit, segments, late))
         self._saved = header.step, header.progress
+        checksums.put(next_batch())  # only now, since making a batch may change what is tracked
 
     def _say_how_long(self, size: int, running_s: float | None = None) -> None:
         """After a signal, saving has to fit in the machine's notice."""
@@ -112,12 +129,11 @@ class Checkpointer:
     def is_saved(self, state: State) -> bool:
         return self._saved == (state.step, state.progress)
 
-    def check(self, state: State, edits: Edits) -> None:
+    def check(self, state: State) -> None:
         """Raise the error of a save that has failed, or that is bound to."""
         self._writer.check()
         if state.step == self._first_step:  # hooks have now had a chance to change the state
             self._first_step = None
-            edits.collect()
             self.check_can_save(state)
 
     def check_can_save(self, state: State) -> None:
@@ -200,14 +216,16 @@ class Checkpointer:
                     f"train.steps is {state.total_steps}, but the branch begins at step "
                     f"{saved.step}, and the count goes on from there. Raise train.steps."
                 )
-            verdict = review(checkpoint, config, state, backend.description, training, fresh)
+            verdict = review(checkpoint, config, state, backend, training, fresh)
             replanned = state.total_steps != checkpoint.manifest.total_steps or any(
                 change.key.startswith(("scheduler.", "params.")) for change in verdict.changes
             )
             size = sum(file.size for file in saved.files.values())
             size //= self._group.size if backend.layout.shards else 1
             with self._watcher.watching(checkpoint.storage, f"Reading step {saved.step}", size):
-                return verdict, Restore(checkpoint, state, backend, training, replanned)
+                return verdict, Restore(
+                    checkpoint, state, self._attributes, backend, training, replanned
+                )
 
         checkpoint, (verdict, restore) = self._candidates.read_newest(read)
         for name, why in self._candidates.damaged.items():
@@ -265,8 +283,50 @@ class Checkpointer:
             self._saved = state.step, checkpoint.manifest.progress
         lines = [f"Resumed at step {state.step} from {checkpoint.url}"]
         lines += [f"  Changed: {change}" for change in verdict.changes]
-        promise = branch.in_words(self._resets()) if self._resets() else verdict.promise
-        return [*lines, f"  {promise}"] if promise else lines
+        lines += [f"  Earlier: {each}" for each in state.differences[-5:]]
+        saved = checkpoint.manifest.entries.get(ATTRIBUTES)
+        if saved and len(saved.trees) != self._group.size:
+            lines.append(
+                f"  The number of ranks was {len(saved.trees)}, so all take rank 0's "
+                f"{some(self._restored_names())}."
+            )
+        return lines + [f"  {branch.in_words(self._resets())}"] * bool(self._resets())
+
+    def resume(self) -> Resume | None:
+        """What is new in this launch, if it has resumed."""
+        if self._restored is None:
+            return None
+        verdict = self._restored[1]
+        changed = [*map(str, verdict.bearing), *(f"the {k} was reset" for k in self._resets())]
+        return Resume(changed, same_evals=not any("eval" in each.key for each in verdict.changes))
+
+    def next_batch(self) -> dict[str, str]:
+        """The checksums that this rank's first batch should have."""
+        ranks = self._restored[0].manifest.next_batch if self._restored else []
+        return ranks[self._group.rank % len(ranks)] if ranks else {}
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Goes around the loop. A restored flag may stand for a file that is not open, say."""
+        try:
+            yield
+        except Exception as error:
+            if self._first_step is not None and (names := self._restored_names()):
+                note = (
+                    f"This was the first step after a resume, which restored {some(names, 20)}. If "
+                    "one of those belongs to a single launch, name it in state.ignore() in setup()."
+                )
+                error.__notes__ = [*getattr(error, "__notes__", []), note]
+            raise
+
+    def _restored_names(self) -> list[str]:
+        checkpoint = self._restored and self._restored[0]
+        has_any = checkpoint and ATTRIBUTES in checkpoint.manifest.entries
+        return (
+            checkpoint.outline(checkpoint.manifest.entries[ATTRIBUTES].about)["names"]
+            if checkpoint and has_any
+            else []
+        )
 
     def _resets(self) -> list[Any]:
         """They hold only for the launch that begins the branch."""
@@ -313,6 +373,13 @@ class Checkpointer:
                 time.sleep(0.2)
 
         self._group.all_or_none(wait_to_see)
+
+
+def _within_time(checksums: "queue.SimpleQueue[dict[str, str]]") -> dict[str, str]:
+    try:
+        return checksums.get(timeout=_NEXT_BATCH_S)
+    except queue.Empty:  # slow data must not hold a save up
+        return {}
 
 
 def _is_inside(path: str, folder: str) -> bool:

@@ -3,7 +3,7 @@
 import fnmatch
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop import schedule
+from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Manifest, jsonable
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config, keys, settings
 from tpuloop.errors import ConfigError, some
-from tpuloop.state import STREAM, State
+from tpuloop.state import ATTRIBUTES, STREAM, State
 from tpuloop.training import entries, skip
 
 _UNREPORTED = (
@@ -31,15 +32,8 @@ _UNREPORTED = (
     "parallel.processes",
     "train.compile_cache",
 )
-_EXACT = ("data.workers", "log.*", "eval.*", "checkpoint.*", "train.max_minutes", "*.timeout_s")
-_SAME_SAMPLES = (
-    "parallel.shard",
-    "train.accumulate",
-    "train.compile",
-    "train.deterministic",
-    "train.recompute",
-    "data.batch_size",
-)
+_NO_EFFECT = "data.workers", "log.*", "checkpoint.*", "train.max_minutes", "*.timeout_s"
+_OF_EVALS = "eval.*", "data.eval*"
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments
 _NOT_ARGUMENTS = ("_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step", "verbose")
 _SCOPES = {False: "one for all ranks", True: "one for each rank"}
@@ -57,7 +51,7 @@ class Change(NamedTuple):
 
 class Verdict(NamedTuple):
     changes: list[Change]
-    promise: str | None  # None if the warnings say it all
+    bearing: list[Change]  # those of them that may change what training gives
     warnings: list[str]
 
 
@@ -65,11 +59,11 @@ def review(
     checkpoint: Checkpoint,
     config: Config,
     state: State,
-    layout: str,
+    backend: Backend,
     training: bool,
-    fresh: Collection[str] = (),
+    fresh: Collection[str],
 ) -> Verdict:
-    """Refuse what a resume cannot follow, and say what the other changes mean.
+    """Refuse what a resume cannot follow, and list the other changes.
 
     To only look at the weights, not `training`, the data need not be the same. The entries named
     in `fresh` are not restored, so they may differ. data.train among them stands for the position.
@@ -88,39 +82,32 @@ def review(
     for change in _argument_changes(checkpoint, state):
         if not any(f"{known.key}.".startswith(f"{change.key}.") for known in changes):
             changes.append(change)
-    machine = list(differences("", saved.environment, entries.environment(), common=True))
-    if saved.layout != layout:
-        machine.insert(0, Change("the layout", saved.layout, layout))
+    environment = entries.environment(state, backend)
+    machine = list(differences("", saved.environment, environment, common=True))
+    if saved.layout != backend.description:
+        machine.insert(0, Change("the layout", saved.layout, backend.description))
 
     warnings = []
     for name in objects.keys() - {*saved.entries, *fresh, skip.ENTRY}:
         warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
-    for name in saved.entries.keys() - {*objects, skip.ENTRY} if training else ():
+    for name in saved.entries.keys() - {*objects, skip.ENTRY, ATTRIBUTES} if training else ():
         warnings.append(f"the checkpoint has {name!r}, which is no longer tracked, and is dropped")
-    if changes and training and (overwritten := _overwritten(checkpoint, state)):
+    overwritten = _overwritten(checkpoint, state)
+    # Tensors from setup() may differ merely because the weights of init_from are not loaded again.
+    has_new_params = any(change.key.startswith("params.") for change in changes)
+    from_setup = overwritten.pop(ATTRIBUTES, [])
+    names = [name + path for name, paths in overwritten.items() for path in paths if changes]
+    names += from_setup if has_new_params or not (config.init_from or machine) else []
+    if names and training:
         warnings.append(
-            f"{some(overwritten)} is now built with another value, but the checkpoint's is "
-            "restored over it, so that change has no effect. Set it in after_step, or keep it out "
-            "of the state_dict (for a buffer, with persistent=False)."
+            f"{some(names)} is now built with another value, but the checkpoint's is restored "
+            "over it, so that change has no effect. Set it in after_step, or keep it out of "
+            "checkpoints: a buffer with persistent=False, or an attribute with state.ignore()."
         )
     evals_steer = bool(config.eval.patience) or schedule.watches_metric(state.scheduler)
-    inexact = list(dict.fromkeys([*saved.inexact, *state.inexact]))
-    words = promise([change.key for change in changes], bool(machine), evals_steer, inexact)
-    return Verdict(machine + changes, None if warnings and not inexact else words, warnings)
-
-
-def promise(
-    changed: list[str], other_machine: bool, evals_steer: bool, inexact: Sequence[str] = ()
-) -> str:
-    """What a resume can promise. Evals steer a run that has patience or a plateau scheduler."""
-    if inexact:
-        return f"Results may differ from a run that never stopped: {'; '.join(inexact)}."
-    changed = [key for key in changed if not _keeps_results(key, evals_steer)]
-    if any(key not in _SAME_SAMPLES for key in changed):
-        return "All state is restored, and these changes take effect from here on."
-    if changed or other_machine:
-        return "All state is restored, and the same samples follow in the same order."
-    return "Results will be bit-identical to a run that never stopped."
+    harmless = _NO_EFFECT if evals_steer else _NO_EFFECT + _OF_EVALS
+    bearing = [c for c in changes if not any(fnmatch.fnmatchcase(c.key, p) for p in harmless)]
+    return Verdict(machine + changes, machine + bearing, warnings)
 
 
 def refusal(checkpoint: Checkpoint, problem: str) -> ConfigError:
@@ -241,27 +228,20 @@ def _argument_changes(checkpoint: Checkpoint, state: State) -> Iterator[Change]:
                 yield Change(f"{name}.{key}", before[group][key], now[group][key])
 
 
-def _overwritten(checkpoint: Checkpoint, state: State) -> list[str]:
-    names = []
+def _overwritten(checkpoint: Checkpoint, state: State) -> dict[str, list[str]]:
+    """By entry, the paths of the values that are now built differently."""
+    found = {}
     for name, now in state.first_values.items():
         if name in checkpoint.manifest.entries and name not in state.per_rank:
             before = checkpoint.about(name).get("first values", {})
-            names += [
-                name + path for path, value in now.items() if before.get(path, value) != value
-            ]
-    return names
+            found[name] = [path for path, value in now.items() if before.get(path, value) != value]
+    return found
 
 
 def _was_not_recorded(change: Change) -> bool:
     """Version 0.1 recorded NumPy numbers and the like by their type alone."""
     unknown = isinstance(change.before, str) and re.fullmatch(r"<\w+>", change.before)
     return bool(unknown) and change.now is not None and not str(change.now).startswith("<")
-
-
-def _keeps_results(key: str, evals_steer: bool) -> bool:
-    if key.startswith("eval.") and evals_steer:
-        return key == "eval.batch_size"
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in _EXACT)
 
 
 def differences(key: str, before: Any, now: Any, common: bool = False) -> Iterator[Change]:

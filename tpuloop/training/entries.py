@@ -22,28 +22,35 @@ from tpuloop.state import Cursor, State, parameters_of
 _SMALL = 2**16  # a buffer with more values is not a setting
 
 
-def header(config: dict[str, Any], state: State, layout: str) -> Header:
+def header(config: dict[str, Any], state: State, backend: Backend) -> Header:
     return Header(
         step=state.step,
         samples=state.samples,
         epoch=state.epoch,
         total_steps=state.total_steps,
         dataset_length=state.dataset_length,
-        layout=layout,
-        environment=environment(),
+        layout=backend.description,
+        environment=environment(state, backend),
         seconds=state.seconds,
         config=config,
         progress=state.progress.model_copy(deep=True),
-        inexact=state.inexact,
+        differences=state.differences,
     )
 
 
-def environment() -> dict[str, str]:
+def environment(state: State, backend: Backend) -> dict[str, str]:
     """What else decides the last bits of a result."""
-    versions = {"torch": str(torch.__version__), "threads": str(torch.get_num_threads())}
-    for name in ("tpuloop", "numpy", "torch_xla"):
-        if module := sys.modules.get(name):
-            versions[name] = module.__version__
+    return versions(state) | {"threads": str(torch.get_num_threads())} | backend.device.settings()
+
+
+def versions(state: State) -> dict[str, str]:
+    """Of the libraries that compute, and of those that hold the code of the model."""
+    classes = {type(obj) for obj in (*state.submodules, *state.entries().values())}
+    packages = {base.__module__.partition(".")[0] for kind in classes for base in kind.__mro__}
+    versions = {}
+    for name in dict.fromkeys(["torch", "tpuloop", "numpy", "torch_xla", *sorted(packages)]):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
     if torch._C._get_privateuse1_backend_name() == "tpu":
         versions["torch_tpu"] = importlib.metadata.version("torch_tpu")
     if "libtpu" in sys.modules:  # a TPU's compiler is in there
@@ -66,8 +73,6 @@ def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
                 about["built groups"] = state.groups[name]
         if isinstance(obj, WarmupDecay):
             about["rates"] = obj.get_lr()  # the optimizer has others if a hook has set them
-        if name == "model" and state.edits:
-            about["edits"] = state.edits
         if name == "model" and not with_frozen:
             about["frozen"] = {key: state.checksums[key] for key in state.left_out if key in saved}
             for key in about["frozen"]:

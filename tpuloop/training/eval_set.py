@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tpuloop.config.schema import settings
 from tpuloop.data.feed import Feed
+from tpuloop.data.generators import OwnGenerators
 from tpuloop.data.indexed import EvalSource, IndexedFeed
 from tpuloop.errors import Error, some
 from tpuloop.schedule import forget_best
@@ -77,7 +78,8 @@ def _measure(name: str | None, feed: Feed) -> list[float]:
 
 def _read(feed: Feed) -> list[float]:
     length = len(feed.dataset)
-    source = EvalSource(feed.dataset, 1, feed.options.config.seed, collate=list)
+    seed = feed.options.config.seed
+    source = EvalSource(feed.dataset, 1, seed, list, feed.generators, OwnGenerators(None))
     starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
     with contextlib.closing(feed.fetch(source, starts, _stay)) as samples:
         return [_number(sample.unpack()[0]) for sample in samples]

@@ -19,10 +19,11 @@ from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Eval
 from tpuloop.errors import CheckpointError, ConfigError
 from tpuloop.schedule import WarmupDecay, follow_new_plan
-from tpuloop.state import State
+from tpuloop.state import ATTRIBUTES, State
 from tpuloop.training import policy
+from tpuloop.training.attributes import Attributes
+from tpuloop.training.attributes.migration import apply_edits
 from tpuloop.training.compatibility import changed_arguments
-from tpuloop.training.edits.attributes import apply_edits
 from tpuloop.training.optimizer_state import OptimizerMatch, has_torchs_format, load_wrapper
 
 
@@ -45,13 +46,14 @@ class Restore:
         self,
         checkpoint: Checkpoint,
         state: State,
+        attributes: Attributes,
         backend: Backend,
         training: bool,
         replanned: bool,
     ) -> None:
         """`replanned` says that the run's length or the scheduler's settings are new."""
         self._checkpoint, self._tensors = checkpoint, checkpoint.manifest.tensors
-        self._state, self._objects = state, state.entries()
+        self._state, self._objects = state, {ATTRIBUTES: attributes, **state.entries()}
         self._backend, self._layout, group = backend, backend.layout, backend.group
         self._trees, self._replanned = self._choose_trees(training), replanned
         self._matches: dict[str, OptimizerMatch] = {}
@@ -98,7 +100,9 @@ class Restore:
             if name not in saved:
                 continue
             count = len(saved[name].trees)
-            if training and saved[name].per_rank and count != group.size:
+            if name == ATTRIBUTES and count != group.size:
+                count = 1  # all take rank 0's
+            elif training and saved[name].per_rank and count != group.size:
                 raise ConfigError(
                     f"cannot resume from {self._checkpoint.url}: {name} was saved for each of "
                     f"{count} ranks, and there are now {group.size}. Use as many as "
@@ -238,7 +242,7 @@ class Restore:
 
 def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> None:
     """`own` says that the checkpoint is in this run's folder, and not in resume_from."""
-    state.step = saved.step
+    state.step, state.differences = saved.step, list(saved.differences)
     state.cursor.samples = saved.samples
     state.cursor.stream_epoch = state.epoch_before = saved.epoch
     state.progress = policy.after_resume(

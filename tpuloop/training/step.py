@@ -141,7 +141,7 @@ class Stepper:
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
         parameters = parameters_of(optimizer)
         if self._guard:
-            self._guard.check(parameters)
+            self._guard.check(list(set(parameters) & set(self._state.parameters)))
         with self.autocast(enabled=False):
             is_weighted, by_share = self._agree(optimizers.index(optimizer))
             self._layout.reduce_gradients(parameters)  # the all-reduce

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from tpuloop.backends.compiler import Stepper
 from tpuloop.backends.device import Say
 from tpuloop.backends.optimizers import Operand, OptimizerStep, unsupported, update_all
-from tpuloop.data.watch import Watch
 from tpuloop.errors import Error
+from tpuloop.search import Found, Search, Slot, roots
 from tpuloop.state import State, parameters_of
 from tpuloop.trees import Packed
 
@@ -116,6 +116,10 @@ def _own_shards(operand: Operand) -> Operand:
     )
 
 
+def _is_object(found: Found) -> bool:
+    return not isinstance(found.value, dict)
+
+
 def _why_not_the_loss(stepper: Stepper, state: State) -> str | None:
     """Dynamo would compile all of the model again for each new value of a Python number."""
     if not stepper.hooks.is_default:
@@ -123,8 +127,13 @@ def _why_not_the_loss(stepper: Stepper, state: State) -> str | None:
     if stepper.shards:
         return "it is sharded"
     modules = set(map(id, state.submodules))
-    for slot in Watch({"self": stepper.hooks.owner}, {"loss"}, opaque=modules).slots:
+    engine = {"self": stepper.hooks.owner}
+    search = Search(roots(engine), ["loss"], _is_object, lambda value: id(value) in modules)
+    counters = [
+        Slot(f"self.state.{n}", state, n) for n in ("epoch", "samples") if n in search.names
+    ]
+    for slot in search.slots + counters * (id(state) in search.found):
         may_change = slot.path.startswith("self.") and not slot.path.startswith(_CONSTANT)
-        if may_change and slot.key[0] not in modules and isinstance(slot.read(), int | float):
+        if may_change and isinstance(slot.get(), int | float):
             return f"loss() reads the Python number {slot.path}, which may change"
     return None

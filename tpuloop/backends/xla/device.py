@@ -40,6 +40,10 @@ class XlaDevice(Device):
     def fp32_is_bf16(self) -> bool:
         return xr.device_type() == "TPU" and torch_xla.backends.get_mat_mul_precision() == "default"
 
+    def settings(self) -> dict[str, str]:
+        precision = torch_xla.backends.get_mat_mul_precision()
+        return super().settings() | {"XLA's precision of products": str(precision)}
+
     def feed(self, batches: Batches, sharding: Any, ahead: bool) -> Generator[list[Tensor]]:
         if not ahead:
             for tensors in batches:

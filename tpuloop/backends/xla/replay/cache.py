@@ -1,7 +1,7 @@
 """Decide, call by call, whether to trace work on XLA or to replay its graph.
 
-A graph is replayed only while all that its trace read is unchanged. What cannot be watched, such
-as a global, is left to later traces, which must confirm the replays since the last one.
+A graph is replayed only while all that its trace read is unchanged. What no guard can see, such as
+a file, is left to later traces, which must confirm the replays since the last one.
 
 A traced call runs the same operations as a replayed one. So which calls were traced makes no
 difference to a single bit, and a resume stays exact.
@@ -20,8 +20,8 @@ from torch import Tensor
 from tpuloop.backends.xla import counters
 from tpuloop.backends.xla.pod import first_reason
 from tpuloop.backends.xla.replay.graph import Graph, NotReplayable, Trace, Work, trace_plainly
+from tpuloop.backends.xla.replay.reads import Inputs
 from tpuloop.backends.xla.replay.side_effects import SideEffects
-from tpuloop.backends.xla.replay.snapshot import Snapshot
 from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
 
@@ -36,7 +36,7 @@ _CHANGING = "its Python numbers or its operations change from step to step"
 class _Known:
     """One kind of work."""
 
-    read: Snapshot  # what its Python has read
+    read: Inputs  # what its Python has read
     graph: Graph | None = None
     suspect: bool = False  # Python has run since `read` was last compared
     follows_loop: bool = False  # `read` has something that the loop changes, such as the rate
@@ -77,11 +77,11 @@ class GraphCache:
         """Do the work. `check` asks for a fresh trace, whether or not one is due."""
         if self.refused:
             return trace_plainly(work, self._device)
-        known = self._known.get(work.key) or _Known(Snapshot([]))
+        known = self._known.get(work.key) or _Known(Inputs([], [], self._effects.reads.new_guard))
         known.calm_steps += step > known.step
         known.step = step
-        if (known.suspect or known.follows_loop) and not known.read.is_untouched(work.state):
-            now = Snapshot(known.read.places, work.state)
+        if known.suspect or known.follows_loop:
+            now = known.read.now(work.state)
             if changed := now.change_since(known.read):
                 self._drop_graph(known, changed)
             known.read = now
@@ -121,8 +121,9 @@ class GraphCache:
         """`whole` is `work` with the tensors outside State that it is known to use."""
         self.one_off = False
         trace = Trace(whole, self._device, self._effects.watching())
-        places, changed = self._effects.reads.places(), self._effects.reads.changed_by_step()
-        found = Snapshot(places, work.state).outside
+        changed = self._effects.reads.changed_by_step()
+        read = self._effects.reads.inputs(work.state)
+        found = read.outside
         # Tensors that are met for the first time are constants in this graph, and inputs next time.
         self.one_off |= not changed and list(map(id, found)) != list(map(id, known.read.outside))
         why = None
@@ -154,7 +155,7 @@ class GraphCache:
             known.checked_step, known.unconfirmed, known.check_next = known.step, None, False
         if changed:
             self._drop_graph(known, changed)
-        known.read = Snapshot(places, work.state)
+        known.read = read.settled()
         known.follows_loop = known.read.reaches(self._effects.changed_by_loop())
         self._known[work.key] = known
         return trace.results, trace.notes
@@ -190,7 +191,7 @@ class GraphCache:
         with known.read.brought_back():
             given = work.state[: len(work.state) - len(known.read.outside)]
             # A change that cannot be taken back, such as a tensor's new shape, is no fault.
-            if not Snapshot(known.read.places, given).change_since(known.read):
+            if not known.read.now(given).change_since(known.read):
                 trace = Trace(work, self._device, self._effects.watching(), rehearsal=True)
                 try:
                     if self._capture(trace) != known.graph:
@@ -208,7 +209,7 @@ def _doubt(known: _Known, why: str) -> Error:
     return Error(
         f"train.compile: the step is no longer the one that was being replayed: {why}. Steps "
         f"{known.checked_step + 1} to {known.unconfirmed[1]} are in doubt, and no checkpoint holds "
-        "them. The step depends on something that replay cannot watch, such as a global or a "
-        "variable in a closure. Keep that on the engine, or set train.compile=false, and launch "
-        "again."
+        "them. The step depends on something that replay cannot compare, such as a file, or "
+        "a global container that the step itself changes. Keep that on the engine, or set "
+        "train.compile=false, and launch again."
     )

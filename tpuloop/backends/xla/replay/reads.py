@@ -1,61 +1,149 @@
-"""Find what a traced step reads from the engine, from State, and from all that they lead to."""
+"""The Python values that a traced step depends on: find them, and tell when one has changed."""
 
-import collections
 import contextlib
+import math
+import operator
 import sys
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
-from types import FrameType, MemberDescriptorType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
-from tpuloop.backends.xla.replay.bytecode import Use, names_used, use_at
-from tpuloop.backends.xla.replay.snapshot import ABSENT, PLAIN, Place, Snapshot
+from tpuloop.backends.xla.private import sharding_of
+from tpuloop.backends.xla.replay.private import tensor_id
+from tpuloop.guard import MOST_ITEMS, Flat, Guard
+from tpuloop.search import Found, Search, Slot
 from tpuloop.state import State
+from tpuloop.values import CONTAINERS
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _GLOBAL_HOOKS = [name for name in vars(nn.modules.module) if name.startswith("_global_")]
-_MODULE_LOOKUPS = (nn.Module.__getattr__.__code__, nn.Module.__setattr__.__code__)
-_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
-_ADVANCING = ("step", "samples", "epoch", "metrics")
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # in a class's __flags__
+_ADVANCING = "step", "samples", "epoch", "metrics"
+_STEP_HOOKS = "update", "loss", "before_optimizer_step"
+_NewGuard = Callable[[list[Slot]], Guard]
+
+
+class Inputs:
+    """All that one trace depends on, as it is now. A tensor on the device is an input of the graph,
+    so its values do not count, but only which input it is.
+    """
+
+    def __init__(self, guards: list[Guard], state: list[Tensor], renew: _NewGuard) -> None:
+        self.guards, self._state, self._renew = guards, state, renew
+        self._flat = Flat.joined(guard.flat for guard in guards)
+        found = {key: each.value for guard in guards for key, each in guard.search.found.items()}
+        self._tensors = [
+            each
+            for each in found.values()
+            if isinstance(each, Tensor) and each.device.type == "xla"
+        ]
+        self._facts = list(map(_facts_of, self._tensors))
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(state)}
+        self.outside: list[Tensor] = []  # the tensors that are not in `state`
+        others = [t for t in self._tensors if id(t) not in self._slots and not t._is_view()]
+        # `weight.detach()` is another Python object, but the same tensor to XLA.
+        aliased = {tensor_id(tensor): slot for slot, tensor in enumerate(state)} if others else {}
+        for tensor in others:
+            if (slot := aliased.get(tensor_id(tensor))) is None:
+                self.outside.append(tensor)
+            self._slots[id(tensor)] = -len(self.outside) if slot is None else slot
+
+    def now(self, state: list[Tensor]) -> "Inputs":
+        """These very inputs, if nothing has been touched."""
+        is_same = len(state) == len(self._state) and all(map(operator.is_, state, self._state))
+        if is_same and self._flat.holds() and list(map(_facts_of, self._tensors)) == self._facts:
+            return self
+        guards = [each if each.holds() else self._renew(each.search.roots) for each in self.guards]
+        return Inputs(guards, state, self._renew)
+
+    def settled(self) -> "Inputs":
+        """Once the trace has run, which may give a tensor another sharding."""
+        self._facts = list(map(_facts_of, self._tensors))
+        return self
+
+    def change_since(self, earlier: "Inputs") -> str | None:
+        """The name of a value that has changed."""
+        if self is earlier:
+            return None
+        for new, old in zip(self.guards, earlier.guards, strict=True):
+            if new is not old:
+                pairs = new.describe(self._describe), old.describe(earlier._describe)
+                if pairs[0] != pairs[1]:
+                    unequal = (a[0] for a, b in zip(*pairs, strict=False) if a != b)
+                    return next(unequal, new.search.roots[0].path)
+        slots = [[each._describe(tensor) for tensor in each._tensors] for each in (self, earlier)]
+        if slots[0] != slots[1] or self._facts != earlier._facts:
+            return "a tensor's shape, type, sharding, hooks or requires_grad"
+        return None
+
+    def reaches(self, containers: Iterable[Any]) -> bool:
+        """Whether any value came out of one of these, other than a group's parameters."""
+        searches = [guard.search for guard in self.guards]
+        holders = {id(slot.holder) for s in searches for slot in s.slots if slot.name != "params"}
+        holders |= {id(each.value) for search in searches for each in search.whole}
+        return not holders.isdisjoint(map(id, containers))
+
+    @contextlib.contextmanager
+    def brought_back(self) -> Iterator[None]:
+        """Undo, for a while, what has changed since."""
+        touched = [guard for guard in self.guards if not guard.holds()]
+        later = [guard.again() for guard in touched]
+        for guard in touched:
+            guard.put_back()
+        flipped = [
+            t
+            for t, facts in zip(self._tensors, self._facts, strict=True)
+            if t.requires_grad != facts[0]
+        ]
+        for tensor in flipped:
+            tensor.requires_grad_(not tensor.requires_grad)
+        try:
+            yield
+        finally:
+            for tensor in flipped:
+                tensor.requires_grad_(not tensor.requires_grad)
+            for guard in later:
+                guard.put_back()
+
+    def _describe(self, tensor: Tensor) -> int:
+        return self._slots.get(id(tensor), id(tensor))
 
 
 class Reads:
-    """For the time of a trace, the classes of those objects report each attribute that is used."""
+    """While a step is traced, the engine, State and the optimizers note which attributes it uses.
+
+    Each of those is guarded with all that it leads to, and so is the model.
+    """
 
     def __init__(self, engine: Any, state: State, objections: list[str]) -> None:
         self._engine, self._state, self._objections = engine, state, objections
+        self._class = [Slot("type(self)", engine, "__class__")]  # for `Job.name` in a hook
         self._thread = threading.local()  # autograd has a thread of its own
-        self._objects: dict[int, Any] = {}
-        self._patched: dict[type, dict[str, Any]] = {}  # what each class had before
-        self._first: dict[object, Snapshot] = {}  # each place, as the step found it
-        self._tallies: dict[object, Snapshot] = {}  # those that it only added to
-        self._constants: list[Place] = []
+        self._guards: dict[object, Guard] = {}  # each as the step found it
+        self._logs: dict[int, Any] = {}  # the global lists and the like that the step adds to
+        self._names: set[str] = set()  # those in the code of the step's hooks
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        state = self._state
-        self._first, self._tallies, self._constants = {}, {}, []
-        lists: list[Any] = [optimizer.param_groups for optimizer in state.optimizers.values()]
-        try:
-            with self.paused():
-                for obj in (self._engine, state, *state.entries().values(), *state.submodules):
-                    self._watch(obj)
-                for name in _GLOBAL_HOOKS:
-                    self._note(Place("a hook on all modules", vars(nn.modules.module), (name,)))
-                for groups in lists:
-                    groups[:] = [_Group(group, self._note_setting) for group in groups]
-            yield
-        finally:
+        engine, state, hooks = self._engine, self._state, vars(nn.modules.module)
+        optimizers, self._guards = list(state.optimizers.values()), {}
+        for hook in _STEP_HOOKS:
+            self._note_engine(hook)
+        self._names = set().union(*(guard.search.names for guard in self._guards.values()))
+        for optimizer in optimizers:
+            self._guard(Slot("param_groups", vars(optimizer), "param_groups"))
+        self._guard(Slot("model", vars(state), "model"))
+        self._guard(*(Slot("a hook on all modules", hooks, name) for name in _GLOBAL_HOOKS))
+        lists: list[Any] = [optimizer.param_groups for optimizer in optimizers]
+        with contextlib.ExitStack() as stack:
             for groups in lists:
-                groups[:] = [each.group if isinstance(each, _Group) else each for each in groups]
-            for kind, methods in self._patched.items():
-                for name, method in methods.items():
-                    delattr(kind, name) if method is ABSENT else setattr(kind, name, method)
-            self._objects, self._patched = {}, {}
+                stack.callback(_unwrap, groups)
+                groups[:] = [_Group(group, self._note_setting) for group in groups]
+            noting = [engine, state, *optimizers]
+            for kind in set(map(type, noting)):
+                stack.enter_context(_reporting(kind, noting, self._note))
+            yield
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -66,123 +154,105 @@ class Reads:
         finally:
             self._thread.paused = before
 
-    def places(self) -> list[Place]:
-        """All that the latest trace has read or set."""
-        groups = [
-            Place("param_groups", vars(optimizer), ("param_groups",), deep=False)
-            for optimizer in self._state.optimizers.values()
-        ]
-        return [first.places[0] for first in self._first.values()] + self._constants + groups
-
     def changed_by_step(self) -> str | None:
         """The name of something that the trace has changed, and that a replay would not."""
-        for key, first in (self._tallies | self._first).items():
-            now = Snapshot(first.places)
-            if list(map(id, now.tensors)) != list(map(id, first.tensors)):
-                return first.places[0].name
-            if key in self._first and now.values != first.values:
-                return first.places[0].name
-        return None
+        changed = None
+        for guard in (guard for guard in self._guards.values() if not guard.holds()):
+            changes = list(guard.changes())
+            logs = {id(each.value): each.value for _, each in changes if each and each.is_global}
+            self._logs |= logs
+            if logs or self.new_guard(guard.search.roots).describe(id) != guard.describe(id):
+                paths = (path for path, each in changes if not (each and each.is_global))
+                changed = changed or next(paths, None)
+        return changed
+
+    def inputs(self, state: list[Tensor]) -> Inputs:
+        """All that the latest trace has read or set, as it is now."""
+        guards = [g if g.holds() else self.new_guard(g.search.roots) for g in self._guards.values()]
+        return Inputs(guards, state, self.new_guard)
 
     def undo(self) -> None:
         """Take back what the latest trace has changed."""
-        for first in reversed([*self._tallies.values(), *self._first.values()]):
-            first.put_back()
+        for guard in reversed(self._guards.values()):
+            if not guard.holds():
+                guard.put_back()
 
-    def _is_paused(self) -> bool:
-        return getattr(self._thread, "paused", False)
+    def new_guard(self, roots: list[Slot]) -> Guard:
+        state, optimizers = self._state, self._state.optimizers.values()
+        groups = [getattr(g, "group", g) for each in optimizers for g in each.param_groups]
+        apart = {*map(id, [self._engine, state, *optimizers, *groups]), *self._logs}
+        if roots[0].holder is not vars(state) or roots[0].name != "model":
+            apart |= set(map(id, state.model.modules()))  # they have a guard of their own
+        names = () if roots[0].name in _STEP_HOOKS else self._names
+        search = Search(roots, names, _is_read_by_name, lambda v: id(v) in apart)
 
-    def _watch(self, obj: Any) -> None:
-        kind = type(obj)
-        if kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:  # written in C
+        def in_full(found: Found) -> bool:
+            return not isinstance(found.value, CONTAINERS) or len(found.value) <= MOST_ITEMS
+
+        return Guard(search, in_full, most_items=math.inf)
+
+    def _guard(self, *roots: Slot) -> None:
+        key = id(roots[0].holder), roots[0].name
+        if key in self._guards:
             return
-        if isinstance(obj, type | ModuleType | Tensor | _Group):
+        guard = self._guards[key] = self.new_guard(list(roots))
+        for path, value, is_global in guard.search.found.values():
+            if hasattr(type(value), "__next__") and not is_global:
+                self._objections.append(f"it uses {path}, an iterator, which cannot be compared")
+
+    def _note(self, obj: Any, name: str, reader: str) -> None:
+        """`reader` is the name of the module whose code uses the attribute."""
+        if self._is_paused() or name.startswith("_Engine__"):
             return
-        self._objects[id(obj)] = obj
-        if kind not in self._patched:
-            self._patch(kind)
+        with self.paused():
+            if obj is self._state and name in _ADVANCING:
+                self._objections.append(f"it reads state.{name}")
+            elif obj is self._engine and name == "config":
+                self._guard(Slot("self.config.params", vars(obj.config), "params"))
+            elif obj is self._engine:
+                for each in list(vars(obj)) if name == "__dict__" else [name]:
+                    self._note_engine(each)
+            elif name != "param_groups" and not reader.startswith(("tpuloop.", "torch.optim")):
+                self._guard(Slot(f"{type(obj).__name__}.{name}", vars(obj), name))
 
-    def _patch(self, kind: type) -> None:
-        def original(name: str) -> Any:
-            owns = (self._patched.get(each, vars(each)).get(name, ABSENT) for each in kind.__mro__)
-            return next(method for method in owns if method is not ABSENT)
-
-        get, set_ = original("__getattribute__"), original("__setattr__")
-
-        def report(obj: Any, name: str, reader: FrameType | None) -> None:
-            if type(obj) is kind and id(obj) in self._objects and not self._is_paused():
-                with self.paused():
-                    self._note_attribute(obj, name, reader)
-
-        def __getattribute__(obj: Any, name: str) -> Any:
-            report(obj, name, sys._getframe(1))
-            return get(obj, name)
-
-        def __setattr__(obj: Any, name: str, value: Any) -> None:
-            report(obj, name, None)
-            set_(obj, name, value)
-
-        methods = {"__getattribute__": __getattribute__, "__setattr__": __setattr__}
-        self._patched[kind] = {name: vars(kind).get(name, ABSENT) for name in methods}
-        for name, method in methods.items():
-            setattr(kind, name, method)
-
-    def _note_attribute(self, obj: Any, name: str, reader: FrameType | None) -> None:
-        """There is no `reader` if the attribute is about to be set."""
-        if name.startswith("_Engine__") or (isinstance(obj, Optimizer) and name == "param_groups"):
-            return
-        if obj is self._state and name in _ADVANCING:
-            self._objections.append(f"it reads state.{name}")
-            return
-        if reader and reader.f_code in _MODULE_LOOKUPS and name in ("__dict__", *_MODULE_TABLES):
-            return
-        if name == "__dict__":
-            for each in list(vars(obj)):
-                self._note_attribute(obj, each, None)
-            return
-
-        use = use_at(reader, name) if reader else Use(name)
-        label = f"{type(obj).__name__}.{name}"
-        for holder in _holders(obj, name):
-            place = Place(label, holder, (name, *_keys_within(holder, use)))
-            key = id(holder), name
-            if reader is None and key in self._tallies:
-                continue
-            if use.adds and not (first := Snapshot([place])).tensors and self._is_idle(obj, name):
-                self._tallies.setdefault(key, first)
-            elif self._note(place) and isinstance(holder, type):
-                self._note_constants(type(obj), vars(holder).get(name))
-        self._note(Place(f"the class of a {type(obj).__name__}", obj, ("__class__",)))
+    def _note_engine(self, name: str) -> None:
+        engine = self._engine
+        if not name.startswith("_Engine__") and name not in ("config", "state", "__class__"):
+            holders = [vars(engine), *type(engine).__mro__[:-1]]
+            slots = [Slot(f"self.{name}", holder, name) for holder in holders]
+            self._guard(*slots, *(self._class if name in _STEP_HOOKS else ()))
 
     def _note_setting(self, group: dict[str, Any], key: str) -> None:
         if not self._is_paused():
             with self.paused():
-                self._note(Place(f"the optimizer's {key}", group, (key,)))
+                self._guard(Slot(f"the optimizer's {key}", group, key))
 
-    def _note_constants(self, kind: type, method: Any) -> None:
-        """A method can read `type(self).name` or `Job.name` without a word to the instance."""
-        self._constants += [
-            Place(f"{each.__name__}.{name}", each, (name,))
-            for name in names_used(method)
-            if any(type(vars(each).get(name, ABSENT)) in PLAIN for each in kind.__mro__)
-            for each in kind.__mro__[:-1]
-        ]
+    def _is_paused(self) -> bool:
+        return getattr(self._thread, "paused", False)
 
-    def _note(self, place: Place) -> bool:
-        """Returns whether the place is new."""
-        key = id(place.holder), place.keys
-        if key in self._first:
-            return False
-        self._first[key] = Snapshot([place])
-        for obj in self._first[key].objects:
-            self._watch(obj)
-        return True
 
-    def _is_idle(self, obj: Any, name: str) -> bool:
-        """Whether no hook or method looks at what the step adds up there. Replays add nothing."""
-        kinds = {*type(obj).__mro__, *type(self._engine).__mro__}
-        own = [kind for kind in kinds if kind.__module__.split(".")[0] not in ("torch", "tpuloop")]
-        return not any(name in names_used(each) for kind in own for each in vars(kind).values())
+@contextlib.contextmanager
+def _reporting(
+    kind: Any, objects: list[Any], note: Callable[[Any, str, str], None]
+) -> Iterator[None]:
+    """For a while, those `objects` that are of this class report each attribute that is used."""
+
+    def reporting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def report(obj: Any, name: str, *value: Any) -> Any:
+            if type(obj) is kind and any(obj is each for each in objects):
+                note(obj, name, sys._getframe(1).f_globals.get("__name__", ""))
+            return method(obj, name, *value)
+
+        return report
+
+    own = {name: vars(kind).get(name) for name in ("__getattribute__", "__setattr__")}
+    for name in own:
+        setattr(kind, name, reporting(getattr(kind, name)))
+    try:
+        yield
+    finally:
+        for name, method in own.items():
+            setattr(kind, name, method) if method else delattr(kind, name)
 
 
 class _Group(MutableMapping[str, Any]):
@@ -208,34 +278,19 @@ class _Group(MutableMapping[str, Any]):
         return len(self.group)
 
 
-def _holders(obj: Any, name: str) -> Iterator[Any]:
-    """Where Python looks for an attribute, as far as the one that has it."""
-    if name == "__class__":
-        return
-    if isinstance(getattr(type(obj), name, None), MemberDescriptorType):
-        yield obj
-        return
-    attributes = getattr(obj, "__dict__", {})
-    tables = [attributes[each] for each in _MODULE_TABLES] if isinstance(obj, nn.Module) else []
-    if found := [table for table in (attributes, *tables) if name in table]:
-        yield found[0]
-        return
-    yield attributes
-    for kind in type(obj).__mro__[:-1]:
-        yield kind
-        if name in vars(kind):
-            return
-    yield from tables
+def _is_read_by_name(found: Found) -> bool:
+    """A step uses little of a dataset, or of a global dict, where hooks may also keep a log."""
+    is_global_dict = found.is_global and type(found.value) is dict and found.path.isidentifier()
+    return is_global_dict or isinstance(found.value, Dataset)
 
 
-def _keys_within(holder: Any, use: Use) -> Iterator[Any]:
-    """The keys by which the reader goes on into plain dicts and namespaces."""
-    value: Any = holder.get(use.name) if isinstance(holder, dict) else None
-    for access, key in use.keys:
-        if access == "." and type(value) is SimpleNamespace and not key.startswith("__"):
-            value = vars(value).get(key)
-        elif access == "[]" and type(value) in _DICTS:
-            value = value.get(key)
-        else:
-            return
-        yield key
+def _unwrap(groups: list[Any]) -> None:
+    groups[:] = [each.group if isinstance(each, _Group) else each for each in groups]
+
+
+def _facts_of(tensor: Tensor) -> tuple[object, ...]:
+    sharding = sharding_of(tensor)
+    hooks = [*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())]
+    split = "devices=" in sharding and sharding
+    version = tensor._is_view() and tensor._version  # a view is worked out from its base
+    return tensor.requires_grad, tensor.shape, tensor.dtype, split, hooks, version

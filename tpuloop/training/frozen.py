@@ -45,7 +45,12 @@ class FrozenWeights:
 
 
 def _digit_sums(tensor: Tensor) -> Tensor:
-    """Exact sums of the values' binary digits, 20 at a time. XLA cannot view floats as integers."""
+    """Exact sums of the values' binary digits, 20 at a time, each weighted by its place.
+
+    XLA cannot view floats as integers.
+    """
     values = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
-    digits = (torch.fmod(values * 2.0**shift, 2.0**20).int() for shift in (0, 20, 40))
-    return torch.stack([each.sum() for each in digits])
+    places = torch.arange(values.numel(), device=values.device).view(values.shape)
+    weights = places * places % (2**31 - 1) + 1
+    digits = (torch.fmod(values * 2.0**shift, 2.0**20).long() for shift in range(-20, 61, 20))
+    return torch.stack([(each * weights).sum() for each in digits])
