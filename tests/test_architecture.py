@@ -11,7 +11,7 @@ pytestmark = pytest.mark.core
 
 # A module may import from its own layer, and from those that are listed before it.
 LAYERS = [
-    "errors process trees values search guard",
+    "redact errors process trees values search guard",
     "config state schedule",
     "distributed",
     "checkpoint",
@@ -46,8 +46,7 @@ OPTIONAL = {
     "training.blocks": {"training.build"},
     "training.eval_set": {"engine"},
     "training.default_metrics": {"engine"},
-    "training.update_guard": {"training.step"},
-    "training.gradient_watch": {"training.update_guard"},
+    "training.leaving": {"engine"},
     "weights": {"training.model_start", "cli.export"},
     "hf": {
         *("training.blocks", "training.build", "training.model_start", "cli.export"),

@@ -101,6 +101,35 @@ def _with_optimizer(_):
     return types.SimpleNamespace(weight=weight, optimizer=torch.optim.Adam([weight], lr=0.1))
 
 
+class Counting(collections.deque):
+    seen = 0
+
+    def add(self, item):
+        self.append(item)
+        self.seen += 1
+
+
+def _add_to_late_deque(e):
+    e.x = e.x or Counting(maxlen=3)
+    e.x.add(e.state.step)
+
+
+def _edit_through_view(ones):
+    def edit(e):
+        e.x = e.x or ((whole := ones((4, 3))), whole[1:, 1])
+        e.x[1][:] += 1
+
+    return edit
+
+
+def _count_on(e):
+    e.x().count = getattr(e.x(), "count", 0) + 1
+
+
+def _add_gradient(e):
+    (e.x * e.state.step).backward()
+
+
 def put(value):
     return lambda e: setattr(e, "x", value(e))
 
@@ -194,6 +223,26 @@ HABITS = {
         lambda x: x.eval()(torch.ones(1, 6)).sum() if x else 0,
     ),
     "optimizer": (_with_optimizer, _own_optimizer, lambda x: x.weight),
+    "tensor's view": (
+        lambda e: None,
+        _edit_through_view(torch.ones),
+        lambda x: x[0].sum() if x else 0,
+    ),
+    "array's view": (lambda e: None, _edit_through_view(np.ones), lambda x: x[0].sum() if x else 0),
+    "own deque": (lambda e: Counting([0]), _add_to_late_deque, lambda x: x.seen),
+    "late deque": (lambda e: None, _add_to_late_deque, lambda x: x.seen + sum(x) if x else 0),
+    "gradient": (lambda e: nn.Parameter(torch.ones(())), _add_gradient, lambda x: x.grad or 0),
+    "on State": (lambda e: lambda: e.state, _count_on, lambda x: getattr(x(), "count", 0)),
+    "on the optimizer": (
+        lambda e: lambda: e.state.optimizer,
+        _count_on,
+        lambda x: getattr(x(), "count", 0),
+    ),
+    "on a weight": (
+        lambda e: lambda: e.state.model.head.bias,
+        _count_on,
+        lambda x: getattr(x(), "count", 0),
+    ),
     "params": (
         lambda e: e.config.params,
         lambda e: e.config.params.update(heat=e.config.params["heat"] + 1),

@@ -1,4 +1,4 @@
-"""However a step is split, its gradients are those of one large batch, or the run says so."""
+"""However a step is split, its gradients are those of one large batch."""
 
 import functools
 
@@ -75,7 +75,7 @@ def weights(run):
     return dict(tpuloop.load(run)["model"])
 
 
-def plain(labels=SOME_IGNORED, clip=float("inf"), rate=0.5, logits_of=None):
+def plain(labels=SOME_IGNORED, clip=float("inf"), rate=0.5, logits_of=None, penalty=0):
     """The weights, each step's loss, and each step's gradient norm."""
     model, history, norms = Layers(), [], []
     optimizer = torch.optim.SGD(model.parameters(), rate)
@@ -83,6 +83,7 @@ def plain(labels=SOME_IGNORED, clip=float("inf"), rate=0.5, logits_of=None):
         optimizer.zero_grad()
         loss = F.cross_entropy(logits_of(model, inputs) if logits_of else model(inputs), targets)
         loss.backward()
+        (penalty * model[0].weight.square().sum()).backward()
         norms.append(nn.utils.clip_grad_norm_(model.parameters(), clip).item())
         history.append(loss.nan_to_num().item())
         optimizer.step()
@@ -191,12 +192,66 @@ def test_a_clip_inside_update_sees_the_true_gradients(device):
     assert norms(run) == pytest.approx(plain(clip=0.1)[2], abs=1e-6)
 
 
-def test_a_look_at_the_gradients_changes_no_bit_and_warns_only_if_it_is_too_early(capsys):
-    unseen = weights(train(OwnUpdate, "train.accumulate=2"))
-    assert_same(weights(train(Looks, "train.accumulate=2")), unseen)
+def test_a_look_at_the_gradients_changes_no_bit(capsys):
+    unseen = weights(train(Weighted, "train.accumulate=2"))
+    for job in (OwnUpdate, Looks, LooksEarly):
+        assert_same(weights(train(job, "train.accumulate=2")), unseen)
     assert "warning" not in capsys.readouterr().err
-    assert_same(weights(train(LooksEarly, "train.accumulate=2")), unseen)
-    assert capsys.readouterr().err.count("Move that code to before_optimizer_step()") == 1
+
+
+class InHalves(OwnUpdate):
+    """Each micro-batch has two backward passes, so one follows gradients that were finished."""
+
+    def update(self, batches):
+        for inputs, labels in batches:
+            for half in zip(inputs.chunk(2), labels.chunk(2), strict=True):
+                self.backward(self.loss(half))
+        self.log(norm=self.norm())
+        self.optimizer_step(self.state.optimizer)
+
+
+class InHalvesUnseen(Weighted):
+    """The same passes in the default update, which finishes the gradients only once."""
+
+    def loss(self, batch):
+        halves = zip(batch[0].chunk(2), batch[1].chunk(2), strict=True)
+        self.backward(super().loss(next(halves)))
+        return super().loss(next(halves))
+
+
+class StartsAgain(OwnUpdate):
+    """As sharpness-aware minimization does."""
+
+    def update(self, batches):
+        for _ in range(2):
+            self.state.optimizer.zero_grad()
+            for batch in batches:
+                self.backward(self.loss(batch))
+        self.optimizer_step(self.state.optimizer)
+
+
+class Penalty(OwnUpdate):
+    def before_step(self):
+        # The mean over the ranks is the same for any number of them.
+        times = 1 + self.rank - (self.world_size - 1) / 2
+        (times * self.state.model[0].weight.square().sum() / 10).backward()
+
+
+def test_later_backward_passes_add_to_the_finished_gradients(device, capsys):
+    def run(device):
+        jobs = InHalves, StartsAgain, Penalty
+        return [train(job, f"device={device}", "train.accumulate=2") for job in jobs]
+
+    halves, again, penalty = on(device, run)
+    assert_plain(halves)
+    assert norms(halves) == pytest.approx(plain()[2], abs=1e-6)
+    assert_same(weights(again), plain()[0], **CLOSE)
+    assert_same(weights(penalty), plain(penalty=0.1)[0], **CLOSE)
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_finishing_twice_has_the_bits_of_finishing_once():
+    assert_same(weights(train(InHalves)), weights(train(Weighted, "train.accumulate=2")))
 
 
 class TwoOptimizers(Weighted):
@@ -225,12 +280,13 @@ def test_fp16_with_many_tokens_skips_no_step_and_unscales_once(monkeypatch):
 
     runs = [
         train(job, "train.precision=fp16", "train.accumulate=2")
-        for job in (ManyTokens, TwoOptimizers)
+        for job in (ManyTokens, TwoOptimizers, InHalves)
     ]
-    for run, rate in zip(runs, (0.5, 0.75), strict=True):
+    for run, rate in zip(runs, (0.5, 0.75, 0.5), strict=True):
         assert tpuloop.load(run)["scaler"]["scale"] == 2**16
         assert_same(weights(run), plain(rate=rate)[0], rtol=0, atol=2e-3)
     assert norms(runs[0]) == pytest.approx(plain()[2], abs=2e-3)
+    assert norms(runs[2]) == pytest.approx(plain()[2], abs=2e-3)
 
 
 class ByHand(Job):
@@ -240,8 +296,8 @@ class ByHand(Job):
 
 
 def test_calls_that_go_around_the_engine_warn_only_where_they_lose_something(capsys):
-    class Penalty(OwnUpdate):
-        def before_step(self):
+    class TooEarly(OwnUpdate):
+        def after_backward(self):
             self.state.model[0].weight.square().sum().backward()
 
     class TwoCalls(Ignores):
@@ -252,10 +308,11 @@ def test_calls_that_go_around_the_engine_warn_only_where_they_lose_something(cap
             self.optimizer_step(self.state.optimizer)
 
     assert_same(weights(train(ByHand)), plain(LABELS)[0])
+    assert_same(weights(train(ByHand, "train.clip_norm=0.1")), plain(LABELS, clip=0.1)[0])
     assert "warning" not in capsys.readouterr().err
     for job, setting, words in [
-        (ByHand, "train.clip_norm=0.1", "calls optimizer.step() itself"),
-        (Penalty, "train.accumulate=1", "without self.backward()"),
+        (ByHand, "train.skip=nonfinite", "calls optimizer.step() itself"),
+        (TooEarly, "train.accumulate=2", "Give every loss to self.backward()"),
         (TwoCalls, "train.accumulate=2", "once for each micro-batch"),
     ]:
         train(job, setting)
@@ -283,12 +340,13 @@ def test_two_ranks_give_one_large_batch_sharded_or_not():
     shard = "parallel.shard=true"
 
     def work():
-        for job in (Ignores, UsesTheHook, LayerByRank):
+        for job in (Ignores, UsesTheHook, LayerByRank, InHalves, Clips):
             train(job)
             train(job, shard)
         train(SkipsEmpty, "train.steps=2")
-        train(Looks)
-        train(ByHand)
+        for job in (Looks, ByHand, StartsAgain, Penalty):
+            train(job)
+        train(InHalvesUnseen)
 
     codes, said = on_two_ranks(work)
     assert codes == [0, 0], said
@@ -296,11 +354,18 @@ def test_two_ranks_give_one_large_batch_sharded_or_not():
         assert_plain(f"Ignores{ending}")
         assert_plain(f"UsesTheHook{ending}")
         assert norms(f"UsesTheHook{ending}") == pytest.approx(plain()[2], abs=1e-6)
+        assert_plain(f"InHalves{ending}")
+        assert norms(f"InHalves{ending}") == pytest.approx(plain()[2], abs=1e-6)
+        assert_same(weights(f"Clips{ending}"), plain(clip=0.1)[0], **CLOSE)
         assert_plain(f"LayerByRank{ending}", labels=LABELS, logits_of=layer_by_half)
     assert_same(weights("SkipsEmpty_train.steps=2"), plain()[0], **CLOSE)
     assert_plain("Looks")
-    assert said.count("warning") == 2
-    assert "before_optimizer_step()" in said and "calls optimizer.step() itself" in said
+    assert norms("Looks") == pytest.approx(plain()[2], abs=1e-6)
+    assert_same(weights("InHalves"), weights("InHalvesUnseen"))
+    assert_same(weights("ByHand"), plain(LABELS)[0], **CLOSE)
+    assert_same(weights("StartsAgain"), plain()[0], **CLOSE)
+    assert_same(weights("Penalty"), plain(penalty=0.1)[0], **CLOSE)
+    assert "warning" not in said
 
 
 class BlockByRank(LayerByRank):
@@ -348,6 +413,48 @@ def test_xla_replicas_that_use_different_layers_reduce_the_same_gradients():
     codes, said = on_two_ranks(work)
     assert codes == [0, 0], said
     assert_plain("LayerByRank_device=xla", labels=LABELS, logits_of=layer_by_half)
+
+
+class Logs(Weighted):
+    def loss(self, batch):
+        result = super().loss(batch)
+        self.log(inside=result["loss"])
+        return result
+
+    def after_step(self):
+        self.log(later=1.0)
+        self.log(later=2.0)
+
+
+class LogsAfterwards(Logs):
+    def update(self, batches):
+        for batch in batches:
+            self.backward(result := self.loss(batch))
+            self.log(afterwards=result["loss"])
+        self.optimizer_step(self.state.optimizer)
+
+
+def test_a_logged_value_is_the_mean_that_the_loss_is(device):
+    def run(device):
+        split = f"device={device}", "train.accumulate=2", "train.steps=2"
+        return train(LogsAfterwards, *split), train(
+            Logs, *split, f"train.compile={device != 'cpu'}"
+        )
+
+    afterwards, default = on(device, run)
+    for run_dir, name in [(afterwards, "afterwards"), (afterwards, "inside"), (default, "inside")]:
+        logged = [row[f"train/{name}"] for row in rows(run_dir)]
+        assert logged == pytest.approx(plain()[1][:2], abs=1e-6)
+        assert {row["train/later"] for row in rows(run_dir)} == {2.0}
+
+
+@pytest.mark.parametrize(("steps", "stops_at"), [(3, 3), (500, 50)])
+def test_a_run_with_no_label_to_score_is_an_error(steps, stops_at):
+    class Nothing(Job):
+        labels = torch.full_like(LABELS, -100)
+
+    with pytest.raises(tpuloop.Error, match=f"up to step {stops_at}, every label is -100"):
+        train(Nothing, f"train.steps={steps}", "log.every_steps=7")
 
 
 class Names(Job):

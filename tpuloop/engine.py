@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import math
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tpuloop.backends import Backend
@@ -21,12 +20,13 @@ from tpuloop.backends.compiler import Update, UpdateHooks
 from tpuloop.config import targets
 from tpuloop.config.loader import ConfigSource, load_job
 from tpuloop.config.schema import Config
-from tpuloop.data.feed import EvalBatch, Feed
+from tpuloop.data.feed import EvalBatch, Feed, Step
 from tpuloop.data.seeding import Purpose
+from tpuloop.data.source import Padding
 from tpuloop.distributed.control import Control
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, Error
-from tpuloop.process import warn
+from tpuloop.errors import ConfigError, Error, SharedFailure, some
+from tpuloop.process import NO_CONTEXT, warn
 from tpuloop.report.console import Console
 from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
@@ -36,7 +36,8 @@ from tpuloop.training import build, default_loss, default_metrics, launch, model
 from tpuloop.training.attributes import Attributes
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.eval_set import EvalSets
-from tpuloop.training.evaluate import EvalFailure, Evaluator, means
+from tpuloop.training.evaluate import Evaluator, means
+from tpuloop.training.leaving import Leaving, close_at_exit, telling_errors
 from tpuloop.training.scalars import Loss
 from tpuloop.training.step import Stepper
 
@@ -72,7 +73,7 @@ class Engine:
 
         with contextlib.closing(feed.steps(state, backend.to_device)) as steps:  # MpDeviceLoader
             going = state.step == 0 or self.__between_steps()  # a resume may owe an eval
-            while going and (step := next(steps, None)):
+            while going and (step := self.__next_step(steps)):
                 with reporter.step(step.micro_batches), stepper.step(), feed.explaining():
                     runner.run(step.micro_batches)  # self.update, or its replayed graph
                     step_scheduler(state.scheduler, state.scheduled_steps + 1)
@@ -93,15 +94,38 @@ class Engine:
                 going = self.__between_steps()
 
                 if hand_over:  # to the body of a `for` over steps()
-                    self.__watchdog.phase(Phase.CALLER, bounded=False)
-                    backend.seed(Purpose.BETWEEN_STEPS, state.step)
-                    yield state
-                    self.__after_user_code()
+                    yield from self.__hand_over()
                     going &= self.__between_steps()  # for what the caller has requested
 
             if going:  # a stream's last epoch is over
                 state.progress.finished = "length"
                 self.__between_steps()
+
+    def __next_step(self, steps: Iterator[Step]) -> Step | None:
+        try:
+            return next(steps, None)
+        except SharedFailure as failure:  # a sample cannot be read, which need cost no step
+            error = failure.error
+        if self.state.step > self.__first_step and not self.__checkpointer.is_saved(self.state):
+            self.__save()
+            self.__console.say(f"Saving step {self.state.step}, since the data has failed.")
+        raise error
+
+    def __hand_over(self) -> Generator[State]:
+        state, checkpointer, leaving = self.state, self.__checkpointer, self.__leaving
+        self.__backend.seed(Purpose.BETWEEN_STEPS, state.step)
+        leaving.hand_over()
+        self.__watchdog.phase(Phase.CALLER, bounded=False)
+        try:
+            yield state
+        except GeneratorExit:  # as by `break`
+            if not checkpointer.is_saved(state) and leaving.may_save(checkpointer.saved_step):
+                self.__after_user_code()
+                self.__control.request_stop(finished=False)
+                self.__between_steps()
+            raise
+        leaving.go_on()
+        self.__after_user_code()
 
     def __between_steps(self) -> bool:
         """Evaluate, agree and save. Returns whether another step follows."""
@@ -110,6 +134,8 @@ class Engine:
         self.__stepper.catch_up(self.__runner.needs_sync)
         if state.progress.eval_pending:
             self.__evaluate()
+        if self.__modes.follow():
+            self.__runner.after_user_code()
 
         requests = self.__control.agree()  # one answer on all ranks
         state.progress.finished = policy.finish(config.eval, state, requests)
@@ -159,10 +185,10 @@ class Engine:
             if metrics is None:  # a signal cut it short, so the next launch owes it
                 return
             state.progress = policy.after_eval(config, state.progress, state.step, metrics)
-        except (EvalFailure, policy.UnknownMetric) as failure:  # all ranks are here, and can save
+        except (SharedFailure, policy.UnknownMetric) as failure:  # all ranks are here, and can save
             if not self.__checkpointer.is_saved(state):
                 self.__save()
-            error = failure.error if isinstance(failure, EvalFailure) else failure
+            error = failure.error if isinstance(failure, SharedFailure) else failure
             raise error from error.__cause__
         state.metrics = metrics
         self.__eval_sets.mark(state.progress)
@@ -225,13 +251,16 @@ class Engine:
             )
         return self.__start(hand_over=True)
 
-    def predict(self, dataset: Any, fn: Callable[[Any], Any] | None = None) -> dict[str, Any]:
+    def predict(
+        self, dataset: Any, fn: Callable[[Any], Any] | None = None, step: int | str | None = None
+    ) -> dict[str, Any]:
         """`fn(batch)`, by default `metrics`, for every example: what `summarize` would get.
 
-        Before `fit`, it uses the run's last checkpoint. Every rank must call it.
+        It loads the checkpoint of `step`, as `evaluate` does, or before `fit` the last one. Every
+        rank must call it.
         """
-        if self.__feed is None:
-            self.__load()
+        if self.__feed is None or step is not None:
+            self.__load(step)
             self.__checkpointer.say_what_is_scored(self.state)
         assert self.__feed is not None
         options = self.__feed.options.for_eval()
@@ -241,7 +270,7 @@ class Engine:
         feed.finish_building(self.state, self)
         self.__console.announce_compile("the eval")
         with self.__watchdog:
-            return self.__new_evaluator(feed, fn or self.__score).collect(self.state)
+            return self.__new_evaluator(feed, fn).collect(self.state)
 
     def evaluate(self, step: int | str = "latest") -> dict[str, Any]:
         """Score a checkpoint on the eval sets, in place of any state. run_dir does not change.
@@ -256,7 +285,7 @@ class Engine:
         try:
             with self.__watchdog:
                 return self.__score_sets() or {}
-        except EvalFailure as failure:
+        except SharedFailure as failure:
             raise failure.error from failure.error.__cause__
 
     # Hooks that build. Each defaults to the config.
@@ -324,6 +353,15 @@ class Engine:
         """Reduce this optimizer's gradients over micro-batches and ranks, clip them, and step."""
         self.__stepper.optimizer_step(optimizer)
 
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """All ranks' rows of this batch, with gradients. Every rank must call it."""
+        if tensor.dim() == 0:
+            raise Error(
+                "all_gather() joins rows, and a single number has none: give it tensor[None]"
+            )
+        only_padding = self.__eval_batch is not None and not self.__eval_batch.examples
+        return self.__backend.layout.all_gather(tensor, 0 if only_padding else len(tensor))
+
     def place(self, module: Module) -> Module:
         """Move another module as the model is moved: tied, sharded, and equal on all ranks."""
         model_start.place(module, self.state, self.__backend)
@@ -334,7 +372,7 @@ class Engine:
         self.__backend.sync(self.state.tensors)
 
     def log(self, **values: Any) -> None:
-        """Add scalars to this step's row of metrics.jsonl, if it has one. Nothing is read yet."""
+        """Add scalars to this step's row, if it has one, as means over its micro-batches."""
         self.__stepper.log(values)
 
     def request_save(self) -> None:
@@ -388,9 +426,14 @@ class Engine:
     def __start(self, hand_over: bool) -> Generator[State]:
         if self.__live is not None and (earlier := self.__live()) is not None:
             earlier.close()  # a steps() that was left half way still holds the run
-        generator = self.__launch(hand_over)
-        self.__live = weakref.ref(generator)
-        atexit.register(_close_if_left, self.__live)
+
+        def launched() -> Generator[State]:
+            with telling_errors(lambda: live() is None):  # which it is once it has been dropped
+                yield from self.__launch(hand_over)
+
+        generator = launched()
+        live = self.__live = weakref.ref(generator)
+        close_at_exit(live)
         return generator
 
     def __launch(self, hand_over: bool) -> Generator[State]:
@@ -421,6 +464,12 @@ class Engine:
                 self.__reporter.first_batch,
             )
             self.__reporter.opening(feed.dataset, about_resume)
+            self.__modes.note()
+            if kept := self.__modes.kept():
+                console.say(f"Kept in eval mode, since frozen and built so: {some(kept)}")
+            self.__first_step = state.step
+            if hand_over:
+                self.__leaving = Leaving(state, backend.group, lease.token)
             self.__runner: Update = self.__stepper
             if config.train.compile:
                 compile_step = backend.device.compile
@@ -509,11 +558,11 @@ class Engine:
         with state.building():
             feed, evals = builder.feeds(self.build_dataset, watchdog)
             self.__feed, self.__eval_sets = feed, EvalSets(evals, config.eval.best)
-            self.__evaluators = {k: self.__new_evaluator(v, self.__score) for k, v in evals.items()}
             builder.model(self.build_model, self.place, _overrides(self, "setup"))
             builder.check_packing([feed, *evals.values()])
             if hooks.is_default and not _overrides(self, "loss"):
                 builder.adapt_batches(feed, evals, _overrides(self, "metrics"))
+            self.__evaluators = {name: self.__new_evaluator(each) for name, each in evals.items()}
             builder.optimizer(self.build_optimizer, self.build_scheduler)
             if stepper.scaler:
                 state.track("scaler", stepper.scaler)
@@ -526,6 +575,7 @@ class Engine:
                 stepper.skipper.track()
         backend.sync(state.tensors)
         builder.finish()
+        self.__modes = builder.modes
         for each in feeds:
             each.finish_building(state, self)
         attributes.finish_building()
@@ -533,11 +583,19 @@ class Engine:
         self.__checkpointer.note_how_built(state, attributes)
         return feed
 
-    def __new_evaluator(self, feed: Feed, score: Callable[[Any], Any]) -> Evaluator:
+    def __new_evaluator(self, feed: Feed, fn: Callable[[Any], Any] | None = None) -> Evaluator:
+        layout, is_own = self.__backend.layout, fn is not None or _overrides(self, "metrics")
+        if layout.replicas == layout.group.size:  # a pod's hosts need batches of one shape
+            padding: Padding = "never" if is_own else "if it can be cut off"
+            feed.options = feed.options._replace(padding=padding)
+
         def score_batch(batch: EvalBatch) -> Any:
             self.__eval_batch = batch  # the default metrics() must know which rows are padding
-            with feed.explaining():
-                return score(batch.contents)
+            try:
+                with feed.explaining(), layout.quick_reads() if is_own else NO_CONTEXT:
+                    return (fn or self.__score)(batch.contents)
+            finally:
+                self.__eval_batch = None
 
         return Evaluator(feed, score_batch, self.__backend, self.__stepper.autocast)
 
@@ -571,9 +629,3 @@ def _named(engine: Engine, name: str | None) -> Iterator[None]:
     finally:
         if name is not None:
             del engine.eval_name
-
-
-def _close_if_left(live: Callable[[], Any]) -> None:
-    """Python would close a steps() that was left half way only once its threads are gone."""
-    if (generator := live()) is not None and not generator.gi_running:
-        generator.close()

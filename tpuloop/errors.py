@@ -5,11 +5,16 @@ import signal
 import traceback
 from collections.abc import Iterable
 
+from tpuloop.redact import scrub
+
 
 class Error(Exception):
     """Shown without a traceback: the message says what happened and what to do."""
 
     status = 1
+
+    def __str__(self) -> str:
+        return scrub(super().__str__())
 
 
 class ConfigError(Error):
@@ -24,6 +29,14 @@ class BadArgument(ConfigError, ValueError):
 
 class CheckpointError(Error):
     """State cannot be saved, or a run has no checkpoint that can be read."""
+
+
+class SharedFailure(Exception):
+    """All ranks have stopped together because of `error`, between steps, so they can still save."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
 
 
 class Interrupted(SystemExit):
@@ -41,7 +54,7 @@ def describe(error: BaseException) -> tuple[int, str]:
     trace = "".join(traceback.format_exception(error)).rstrip()
     for note in getattr(error, "__notes__", []):  # Python 3.10 leaves them out
         trace += "" if note in trace else f"\n{note}"
-    return 1, f"the run failed\n{trace}"
+    return 1, f"the run failed\n{scrub(trace)}"
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import TextIO
 
+from tpuloop.redact import scrub
+
 # Each asks a run to save and stop. Windows has no SIGHUP.
 STOP_SIGNALS = tuple(
     each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")
@@ -61,5 +63,5 @@ def write_line(text: str, stream: TextIO) -> None:
 
     with contextlib.suppress(*STREAM_ERRORS):
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        tqdm.write(scrub(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
         stream.flush()

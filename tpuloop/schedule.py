@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -25,24 +26,28 @@ class WarmupDecay(LRScheduler):
 
     The rate follows from the step alone, so a resumed run follows a new length or a new base rate.
     `total_steps` defaults to the length of the run. With `decay_steps`, the rate holds at its peak
-    until only so many are left.
+    until only so many are left. Below 1, that and `warmup_steps` are shares of `total_steps`.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
-        warmup_steps: int = 0,
+        warmup_steps: float = 0,
         decay: str = "cosine",
         final_factor: float = 0.0,
         total_steps: int | None = None,
-        decay_steps: int | None = None,
+        decay_steps: float | None = None,
     ) -> None:
         if decay not in ("cosine", "linear"):
             raise ValueError(f"decay should be cosine or linear, not {decay!r}")
         if warmup_steps < 0 or not 0 <= final_factor <= 1 or (total_steps or 1) < 1:
             raise ValueError("steps cannot be negative, and final_factor should be from 0 to 1")
-        if decay_steps is not None and not (decay_steps >= 0 and decay_steps % 1 == 0):
-            raise ValueError(f"decay_steps should be a whole number from 0 on, not {decay_steps}")
+        if decay_steps is not None and not (
+            decay_steps >= 0 and (decay_steps < 1 or decay_steps % 1 == 0)
+        ):
+            raise ValueError(
+                f"decay_steps should be a whole number from 0 on, or a share, not {decay_steps}"
+            )
         self.warmup_steps, self.decay, self.final_factor = warmup_steps, decay, final_factor
         self.total_steps, self.decay_steps = total_steps, decay_steps
         self._run_steps: int | None = None
@@ -56,14 +61,14 @@ class WarmupDecay(LRScheduler):
         return scheduled + [group["lr"] for group in groups[len(scheduled) :]]
 
     def _factor(self, step: int) -> float:
-        if step < self.warmup_steps:
-            return (step + 1) / self.warmup_steps
-        if step == self.warmup_steps:
-            return 1.0
         total = self.total_steps or self._run_steps
+        warmup = _in_steps(self.warmup_steps, total or 0)  # an Engine tells the total in a moment
+        if step <= warmup:
+            return min(1.0, (step + 1) / warmup) if warmup else 1.0
         if total is None:
             raise ValueError("outside an Engine, WarmupDecay needs total_steps")
-        start = max(self.warmup_steps, 0 if self.decay_steps is None else total - self.decay_steps)
+        decaying = total if self.decay_steps is None else _in_steps(self.decay_steps, total)
+        start = max(warmup, total - decaying)
         if step <= start:
             return 1.0
         done = min(1.0, (step - start) / max(1, total - start))
@@ -77,9 +82,16 @@ class WarmupDecay(LRScheduler):
         self.last_epoch = state_dict["last_epoch"]
         self._run_steps = self._run_steps or state_dict["run_steps"]  # outside an Engine
         if self.last_epoch >= 0 and not self._nested:
-            self._last_lr = self.get_lr()
-            for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-                group["lr"] = rate
+            self._set_rates()
+
+    def _set_rates(self) -> None:
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
+
+
+def _in_steps(length: float, total: int) -> float:
+    return math.ceil(Fraction(str(length)) * total) if 0 < length < 1 else length
 
 
 def follow_length(scheduler: Any, total_steps: int | None) -> None:
@@ -93,6 +105,8 @@ def follow_length(scheduler: Any, total_steps: int | None) -> None:
                 )
             part._run_steps = None if total_steps is None else total_steps - start
             part._nested = part is not scheduler
+            if part.last_epoch == 0 == start and 0 < part.warmup_steps < 1:
+                part._set_rates()  # the first depends on the length
 
 
 class Horizon(NamedTuple):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from tpuloop import values
 from tpuloop.values import ABSENT, CONTAINERS, is_users
@@ -103,6 +103,8 @@ class Search:
         if id(value) in self.found or self._skip(value):
             return
         self.found[id(value)] = found
+        if isinstance(value, nn.Parameter):
+            self.whole.append(Found(path, vars(value), is_global))
         if isinstance(value, Tensor | np.ndarray) or values.is_generator(value):
             return
         if isinstance(value, types.FunctionType):

@@ -19,6 +19,9 @@ T = TypeVar("T")
 Finish = Literal["length", "request", "patience"]
 
 ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
+# A run keeps the rules that it began with, so that it goes on bit for bit. From 2 on, frozen parts
+# keep their eval mode, and large layers in a list are sharded one by one.
+RULES = 2
 ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed is saved
 STREAM = "data.train"  # the name under which a stream's position is tracked
 _RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
@@ -54,6 +57,7 @@ class Progress(pydantic.BaseModel):
     evaluated_step: int | None = None
     metrics: dict[str, float] = {}
     texts: dict[str, str] = {}  # the last eval's values that are not numbers
+    lists: dict[str, list[Any]] = {}
     best: Best | None = None
     periodic_best: Best | None = None  # patience ignores closing evals
     evals_since_best: int = 0
@@ -63,6 +67,7 @@ class Progress(pydantic.BaseModel):
     unlogged: dict[str, pydantic.StrictInt | float] | None = {}
     skipped: int = 0  # steps, up to the latest that was read
     recent_skips: list[int] = []
+    unscored: int = 0  # how many of the run's first steps had no label to score
     schedule_start: int = 0  # the step at which resume_reset began a new schedule
 
 
@@ -83,6 +88,7 @@ class State:
         self.history = bytearray()  # the rows of metrics.jsonl, on rank 0
         self.seconds = collections.defaultdict[str, float](float)  # by account, over all launches
         self.differences: list[str] = []  # what resumes have changed or found, over all launches
+        self.rules = RULES  # those that the run began with
         self.extras: dict[str, bytes] = {}  # the files of save_extras, on rank 0
 
         self.scheduler: Any = None

@@ -19,12 +19,13 @@ Place = Callable[[nn.Module], object]
 
 
 class OutOfStep(Error):
-    """Ranks that share a model's weights did not run the same parts of it."""
+    """The ranks did not run the same parts of a model that they compute together."""
 
 
 class Layout:
     description = ""  # appended to the device's name
     shards = False
+    large_layer: float = 2**16  # values, from which a layer in a list is sharded on its own
     replicas, replica = 1, 0  # replicas are processes that each compute gradients of their own
     chips = 1  # the devices that a batch is split over
 
@@ -65,6 +66,10 @@ class Layout:
         """Of a result with a row for each sample, the rows that this process fed."""
         return rows
 
+    def quick_reads(self) -> contextlib.AbstractContextManager[object]:
+        """Goes around user code that may read a batch's rows."""
+        return contextlib.nullcontext()
+
     # A step
 
     def begin_micro_batch(self) -> None:
@@ -85,6 +90,10 @@ class Layout:
 
     def all_mean(self, tensor: Tensor) -> Tensor:
         """A tensor's mean over the replicas. It may overwrite `tensor`."""
+        return tensor
+
+    def all_gather(self, tensor: Tensor, rows: int) -> Tensor:
+        """The first `rows` of each replica's tensor, one after another, with gradients."""
         return tensor
 
     def grad_norm(self, parameters: Sequence[Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Keep FSDP2's collectives matched across ranks.
+"""Keep the collectives inside a pass matched across ranks: FSDP2's, and `Engine.all_gather`.
 
 FSDP2 takes for granted that all ranks run the same layers. If they do not, it pairs one layer's
 shards with another's wherever their sizes agree, and hangs elsewhere. It has no hook before its
@@ -15,7 +15,7 @@ from tpuloop.backends.layout import OutOfStep
 from tpuloop.distributed.group import join
 
 _TIMEOUT_S = 7 * 24 * 3600  # the watchdog times these waits
-_DONE = 0  # the place of a rank that has ended its passes
+_DONE, _ALL_GATHER = 0, 1  # places, the first being that of a rank that has ended its passes
 
 
 class Lockstep:
@@ -23,7 +23,8 @@ class Lockstep:
 
     def __init__(self) -> None:
         self._group = join(_TIMEOUT_S, purpose="lockstep")
-        self._places = ["is done with the model"]
+        self._places = ["is done with the model", "calls all_gather()"]
+        self._is_used = False
         self._held: list[Any] = []  # FSDP's record of each parameter
 
     def add(self, name: str, unit: Any) -> None:
@@ -34,6 +35,7 @@ class Lockstep:
         gathers, reduces = len(self._places), len(self._places) + 1
         self._places += [f"gathers the weights of {name}", f"reduces the gradients of {name}"]
         self._held += group.fsdp_params
+        self._is_used = True
         unshard, post_backward = group.unshard, group.post_backward
 
         def checked_unshard(*args: Any, **kwargs: Any) -> None:
@@ -48,13 +50,18 @@ class Lockstep:
         group.unshard = torch.compiler.disable(checked_unshard)
         group.post_backward = torch.compiler.disable(checked_post_backward)
 
+    def all_gather(self, value: Any) -> list[Any]:
+        self._is_used = True
+        self._meet(_ALL_GATHER)
+        return self._group.all_gather(value)
+
     def gathered(self) -> list[Tensor]:
         """The whole parameters that passes use in place of the shards."""
         return _gathered(self._held)
 
     def finish(self) -> None:
         """Wait for all ranks to end their passes. Any that goes on with one raises OutOfStep."""
-        while self._group.all_max([_DONE, -_DONE, 0, 0])[0] != _DONE:
+        while self._is_used and self._group.all_max([_DONE, -_DONE, 0, 0])[0] != _DONE:
             pass
 
     def _match_gradients(self, place: int, parameters: list[Tensor]) -> None:
@@ -69,11 +76,15 @@ class Lockstep:
         """Whether `detail` is equal on all ranks. Their `place` has to be."""
         last, minus_first, most, minus_least = self._group.all_max([place, -place, detail, -detail])
         if last != -minus_first:
+            rule = (
+                "All must call all_gather() equally often."
+                if last == _ALL_GATHER
+                else "With parallel.shard, all ranks must run the same blocks in the same order, "
+                "and call backward() equally often. Make the choice alike on all ranks (from "
+                "state.step, say), or turn parallel.shard off."
+            )
             raise OutOfStep(
-                f"one rank {self._places[last]} while another {self._places[-minus_first]}. With "
-                "parallel.shard, all ranks must run the same blocks in the same order, and call "
-                "backward() equally often. Make the choice alike on all ranks (from state.step, "
-                "say), or turn parallel.shard off."
+                f"one rank {self._places[last]} while another {self._places[-minus_first]}. {rule}"
             )
         return most == -minus_least
 

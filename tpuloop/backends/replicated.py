@@ -5,6 +5,7 @@ resumed run would sum in another order. These buckets depend on the model alone.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from tpuloop.backends.device import Device
 from tpuloop.backends.layout import Layout
+from tpuloop.backends.lockstep import Lockstep
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.slices import raw
 from tpuloop.distributed.group import Group
@@ -26,6 +28,7 @@ class Replicated(Layout):
         self.replica = group.rank
         self.replicas = self.chips = group.size
         self.description = f", {group.size} processes"
+        self._lockstep = Lockstep()
 
     def place(self, module: nn.Module) -> None:
         equalize(module, self.group)
@@ -47,9 +50,33 @@ class Replicated(Layout):
                 if is_used:
                     parameter.grad = grad.copy_(mean)
 
+    def end_passes(self) -> None:
+        self._lockstep.finish()
+
     def all_mean(self, tensor: Tensor) -> Tensor:
+        return self._all_sum(tensor).div_(self.replicas)
+
+    @torch.compiler.disable
+    def all_gather(self, tensor: Tensor, rows: int) -> Tensor:
+        """As a sum with zeros, which is exact, takes any counts, and is its own derivative."""
+        kind = list(tensor.shape[1:]), tensor.dtype
+        counts, kinds = zip(*self._lockstep.all_gather((rows, kind)), strict=True)
+        if other := next((each for each in kinds if each != kind), None):
+            raise Error(f"all_gather() needs rows of one shape and type, not {kind} and {other}")
+        first, is_uneven = sum(counts[: self.replica]), len(set(counts)) > 1
+        own = tensor[:rows] if tensor.is_floating_point() else tensor[:rows].long()
+        whole = own.new_zeros(sum(counts), *own.shape[1:])
+        whole = whole.index_copy(0, torch.arange(first, first + rows).to(own.device), own)
+        if is_uneven:
+            self.device.sync()  # XLA's replicas must all run the same graph
+        whole = _Sum.apply(whole, self._all_sum)
+        if is_uneven:
+            self.device.sync()
+        return whole.to(tensor.dtype)
+
+    def _all_sum(self, tensor: Tensor) -> Tensor:
+        """It may overwrite `tensor`."""
         dist.all_reduce(tensor, group=self._group_for(tensor))
-        tensor /= self.replicas
         return tensor
 
     @torch.no_grad()
@@ -72,6 +99,17 @@ class Replicated(Layout):
     def _group_for(self, tensor: Tensor) -> "dist.ProcessGroup | None":
         """The default group has the accelerator's back end, NCCL or tpu_dist."""
         return self.group.process_group if tensor.is_cpu else None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, all_sum: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.all_sum = all_sum
+        return all_sum(tensor.clone())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.all_sum(grad.clone(memory_format=torch.contiguous_format)), None
 
 
 def equalize(module: nn.Module, group: Group) -> None:

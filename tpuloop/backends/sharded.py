@@ -19,7 +19,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tpuloop.backends.device import Device
 from tpuloop.backends.layout import Place, Values, gradients, move, replace_tensors
-from tpuloop.backends.lockstep import Lockstep
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
@@ -61,7 +60,7 @@ class Sharded(Replicated):
         self._mesh = DeviceMesh.from_group(members, device.type)
         self._roots: list[Any] = []
         self._units: list[Any] = []
-        self._lockstep, self._will_fill = Lockstep(), False
+        self._will_fill = False
 
     def place(self, module: nn.Module) -> None:
         if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
@@ -73,7 +72,9 @@ class Sharded(Replicated):
         equalize(module, self.group)
         if not self._will_fill:
             move(module, torch.device("cpu"))  # FSDP moves a block at a time, sharding as it goes
-        blocks: list[Any] = list(_blocks(module, _uses(module)))
+        blocks: list[Any] = list(_blocks(module, _uses(module), self.large_layer))
+        for layer in (block for block in blocks if not any(block.children())):
+            layer.register_forward_hook(_not_a_view)
         root: Any = _Root(module)
         names = {inner: name for name, inner in module.named_modules()}
         moved: dict[Tensor, Tensor] = {}
@@ -129,9 +130,6 @@ class Sharded(Replicated):
     def leaves(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         return [p for p in parameters if not isinstance(p, DTensor)] + self._lockstep.gathered()
 
-    def end_passes(self) -> None:
-        self._lockstep.finish()
-
     def release(self) -> None:
         for unit in self._units:
             unit.reshard()
@@ -142,7 +140,6 @@ class Sharded(Replicated):
                 "with parallel.shard, loss.backward() leaves gradients that no shard gets: "
                 "call self.backward(loss)"
             )
-        self.release()  # gathered weights would go stale at the optimizer's step
         super().reduce_gradients([p for p in parameters if not isinstance(p, DTensor)])
 
     def grad_norm(self, parameters: Sequence[Tensor]) -> Tensor:
@@ -214,13 +211,19 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
 
-def _blocks(module: nn.Module, all_uses: Counter[int]) -> Iterator[nn.Module]:
+def _blocks(module: nn.Module, all_uses: Counter[int], large: float) -> Iterator[nn.Module]:
     """The outermost members of lists of layers. Each is gathered only while it runs."""
     is_list = isinstance(module, nn.ModuleList | nn.Sequential)
     for child in module.children():
         uses = _uses(child)
-        is_layer = type(child).forward is not nn.Module.forward and any(child.children())
+        is_worth_it = any(child.children()) or sum(p.numel() for p in child.parameters()) >= large
+        is_layer = type(child).forward is not nn.Module.forward and is_worth_it
         if is_list and is_layer and uses and all(uses[p] == all_uses[p] for p in uses):
             yield child
         else:
-            yield from _blocks(child, all_uses)
+            yield from _blocks(child, all_uses, large)
+
+
+def _not_a_view(_module: nn.Module, _inputs: Any, output: Any) -> Any:
+    """FSDP's hook on a view is lost if the next layer works in place."""
+    return output.mul(1) if isinstance(output, Tensor) and output._base is not None else output

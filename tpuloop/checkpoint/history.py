@@ -1,10 +1,13 @@
 """The rows of metrics that belong to a checkpoint, stored once for all of a run's checkpoints.
 
 A checkpoint holds only its latest rows. The earlier ones are in a chain of segments, each named by
-the checksums of all rows before it and of all rows up to its end. So a rewind spoils none.
+the checksums of all rows before it, of its own, and of all up to its end. So a rewind spoils none.
 """
 
 import contextlib
+import json
+import re
+from collections.abc import Iterable
 
 import xxhash
 
@@ -12,9 +15,12 @@ from tpuloop.checkpoint.manifest import METRICS, Earlier, checksum
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.run_folder import CHECKPOINTS, HISTORY, open_storage
 from tpuloop.checkpoint.storage import Storage
+from tpuloop.errors import some
 from tpuloop.process import warn
 
 SEGMENT_BYTES = 2**14  # at the least
+_START = checksum(b"")
+_NAME = re.compile(r"[0-9a-f]{16}(-[0-9a-f]{16}){1,2}")
 
 
 class History:
@@ -37,7 +43,8 @@ class History:
             before = self._digest.hexdigest()
             self._digest.update(rest)
             self._size += len(rest)
-            segments[f"{HISTORY}/{before}-{self._digest.hexdigest()}"], rest = rest, b""
+            name = f"{before}-{checksum(rest)}-{self._digest.hexdigest()}"
+            segments[f"{HISTORY}/{name}"], rest = rest, b""
         earlier = Earlier(size=self._size, checksum=self._digest.hexdigest())
         return segments, earlier if self._size else None, rest
 
@@ -46,32 +53,97 @@ def rows_of(checkpoint: Checkpoint) -> bytes:
     return History().restore(checkpoint, is_own=False)
 
 
+def problem_of(checkpoint: Checkpoint) -> str | None:
+    """What is wrong with the segments that a checkpoint needs."""
+    if (wanted := checkpoint.manifest.earlier_metrics) is None:
+        return None
+    storage = _storage_of(checkpoint)
+    segments = _read(storage, _list(storage))
+    chain = _chain(segments, wanted.checksum)
+    if checksum(b"".join(segments[name] for name in chain)) == wanted.checksum:
+        return None
+    damaged = [name for name in chain if not _is_whole(name, segments)]
+    return (
+        f"The history of the metrics, in {storage.url(HISTORY)}, "
+        + (f"has a damaged file: {some(damaged)}." if damaged else "lacks a file, or is damaged.")
+        + f" If the run's {METRICS} is whole, delete that folder, and the next save makes it again."
+    )
+
+
 def _earlier(checkpoint: Checkpoint) -> tuple[bytes, bool]:
     """The rows before its own, and whether their segments are there. Training can do without."""
-    wanted, storage = checkpoint.manifest.earlier_metrics, checkpoint.storage
-    if wanted is None:
+    if (wanted := checkpoint.manifest.earlier_metrics) is None:
         return b"", True
-    if not checkpoint.folder:  # it was named by its own folder
-        storage = open_storage(checkpoint.url.rpartition(f"/{CHECKPOINTS}/")[0] or checkpoint.url)
+    storage = _storage_of(checkpoint)
+    sizes = _list(storage)
+    chain = _chain(sizes, wanted.checksum)
+    is_stored = sum(sizes[name] for name in chain) == wanted.size
 
-    sizes = storage.list(HISTORY)
-    by_end = {name.rpartition("-")[2]: name for name in sizes}
-    chain, end = [], wanted.checksum
-    while name := by_end.pop(end, None):
-        chain.append((f"{HISTORY}/{name}", sizes[name] or 0))
-        end = name.partition("-")[0]
-    is_stored = sum(size for _, size in chain) == wanted.size
-
-    view = [(METRICS, min(wanted.size, storage.list("").get(METRICS) or 0))]
-    for files in (view, chain[::-1]):  # one file is quicker to read than many
-        rows = b"".join(storage.map(lambda file: _start_of(storage, *file), files))
-        if checksum(rows) == wanted.checksum:
-            return rows, is_stored
+    # One file is quicker to read than many.
+    view = _start_of(storage, METRICS, min(wanted.size, storage.list("").get(METRICS) or 0))
+    if checksum(memoryview(view)) == wanted.checksum:
+        return bytes(view), is_stored
+    segments = _read(storage, sizes)
+    rows = b"".join(segments[name] for name in chain)
+    if checksum(rows) == wanted.checksum:
+        return rows, is_stored
     warn(
-        f"the early rows of {METRICS} are left out: {checkpoint.url} keeps them in its run's "
-        f"{HISTORY}, which is missing or damaged."
+        f"some early rows of {METRICS} are left out: {checkpoint.url} keeps them in its run's "
+        f"{HISTORY}, where a file is missing or damaged."
     )
-    return b"", False
+    return _what_is_left(segments, wanted.checksum, checkpoint.manifest.step), False
+
+
+def _what_is_left(segments: dict[str, bytes], end: str, step: float) -> bytes:
+    """Go back along the chain. At a gap, go on from the latest segment that comes before it."""
+    steps = {name: _steps(segments[name]) for name in segments if _is_whole(name, segments)}
+    kept: list[bytes] = []
+    while True:
+        for name in reversed(chain := _chain(steps, end)):
+            kept, step = [segments[name], *kept], steps.pop(name)[0]
+        if chain and chain[0].startswith(_START):
+            return b"".join(kept)
+        if not (before := [name for name in steps if steps[name][-1] <= step]):
+            return b"".join(kept)
+        end = max(before, key=lambda name: steps[name][-1]).rpartition("-")[2]
+
+
+def _is_whole(name: str, segments: dict[str, bytes]) -> bool:
+    """Before 0.3 a name lacked the segment's own checksum, so only the first could be verified."""
+    before, *own, after = name.split("-")
+    if own or before == _START:
+        return checksum(segments[name]) == [*own, after][0]
+    return bool(_steps(segments[name]))
+
+
+def _steps(rows: bytes) -> list[int]:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        return [int(json.loads(line)["step"]) for line in rows.splitlines()]
+    return []
+
+
+def _chain(names: Iterable[str], end: str) -> list[str]:
+    """The segments that lead to a checksum, from the start or from a gap."""
+    by_end, chain = {name.rpartition("-")[2]: name for name in names}, []
+    while name := by_end.pop(end, None):
+        chain.append(name)
+        end = name.partition("-")[0]
+    return chain[::-1]
+
+
+def _storage_of(checkpoint: Checkpoint) -> Storage:
+    if checkpoint.folder:
+        return checkpoint.storage
+    return open_storage(checkpoint.url.rpartition(f"/{CHECKPOINTS}/")[0] or checkpoint.url)
+
+
+def _list(storage: Storage) -> dict[str, int]:
+    return {k: size or 0 for k, size in storage.list(HISTORY).items() if _NAME.fullmatch(k)}
+
+
+def _read(storage: Storage, sizes: dict[str, int]) -> dict[str, bytes]:
+    read = storage.map(lambda name: _start_of(storage, f"{HISTORY}/{name}", sizes[name]), [*sizes])
+    return dict(zip(sizes, map(bytes, read), strict=True))
 
 
 def _start_of(storage: Storage, path: str, size: int) -> bytearray:

@@ -122,6 +122,7 @@ class Header(pydantic.BaseModel):
     config: dict[str, Any] = {}
     progress: Progress = Progress()
     differences: list[str] = []  # what earlier resumes have changed or found, in words
+    rules: int = 1  # those that the run began with
     next_batch: list[dict[str, str]] = []  # checksums, for each rank
     earlier_metrics: Earlier | None = None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tpuloop.checkpoint.history import rows_of
+from tpuloop.checkpoint.history import problem_of
 from tpuloop.checkpoint.manifest import SET_ASIDE, Damaged, Pruned, jsonable
 from tpuloop.checkpoint.run_folder import ITSELF, Name, RunFolder
 from tpuloop.checkpoint.storage import StorageError
@@ -24,20 +24,25 @@ def run(location: str, as_json: bool) -> int:
     rows = [_examine(folder, name, status) for name, status in found]
     lost = survey.has_saved and not survey.committed
 
+    history = None
     if whole := [name for (name, _), row in zip(found, rows, strict=True) if row["status"] == "ok"]:
         with contextlib.suppress(Pruned):
-            rows_of(folder.open(whole[-1]))  # it warns if the early rows of metrics are lost
+            history = problem_of(folder.open(whole[-1]))
 
-    healthy = not lost and all(row["status"] not in ("damaged", "unreadable") for row in rows)
+    is_damaged = any(row["status"] in ("damaged", "unreadable") for row in rows)
+    is_copy = survey.committed == [ITSELF]  # a checkpoint may be taken out of its run
+    healthy = not (lost or is_damaged or (history and not is_copy))
     resumes = read_restarts(folder.storage)
     if as_json:
-        report = {"run": folder.url, "ok": healthy, "checkpoints": rows}
+        report = {"run": folder.url, "ok": healthy, "checkpoints": rows, "history": history}
         report["resumes"] = [each.model_dump(exclude={"differences"}) for each in resumes]
         print(json.dumps(jsonable(report), indent=2))
     else:
         print(_table(rows) if rows else f"{folder.url} has no checkpoints.")
         if lost:
             print("This run has saved before, but no usable checkpoint is left.")
+        if history:
+            print(history)
         if resumes:
             print(f"\n{_resumes(resumes)}")
     return 0 if healthy else 1

@@ -38,7 +38,9 @@ def _read(location: str) -> tuple[Curves, set[int]]:
         rows = [*decode_rows(storage.read(METRICS, MAX_BYTES)), *whole_rows(read_speed(storage))]
         for row in rows:
             for name in row:
-                if not (re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) is str):
+                if not (
+                    re.fullmatch("step|eval/(.*/)?examples", name) or type(row[name]) in (str, list)
+                ):
                     curves[name].append((row["step"], math.nan if row[name] is None else row[name]))
     except FileNotFoundError:
         hint = "is it a run folder?"

@@ -9,6 +9,7 @@ from typing import Any
 
 import pydantic
 
+from tpuloop import redact
 from tpuloop.config import yaml_file
 from tpuloop.config.schema import Config, keys
 from tpuloop.errors import ConfigError, did_you_mean
@@ -23,7 +24,14 @@ def load_config(source: ConfigSource, *overrides: str) -> Config:
     values = _copy(given)
     for assignment in overrides:
         yaml_file.override(values, assignment, _PATH_KEYS)
-    _refuse_interpolation(values, "")
+    redact.remember(values)
+    if missing := redact.withheld_keys(values):
+        raise ConfigError(
+            f"this config was saved without its secrets. Give {' and '.join(missing)} again, in "
+            f"the file or as an override: {missing[0]}=..."
+        )
+    texts = {text for _, text in redact.leaves(values.get("params")) if isinstance(text, str)}
+    _refuse_interpolation(values, "", texts)
     try:
         return Config.model_validate({"data": None, "train": None, **values})
     except pydantic.ValidationError as error:
@@ -55,14 +63,16 @@ def _copy(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, Path) else value
 
 
-def _refuse_interpolation(value: Any, key: str) -> None:
-    if isinstance(value, str) and "${" in value:
+def _refuse_interpolation(value: Any, key: str, texts: set[str]) -> None:
+    """`texts` are those of params, which may be templates of the job's own."""
+    if isinstance(value, str) and "${" in value and value not in texts:
         raise ConfigError(
-            f"{key}: ${{...}} is not expanded. Write the value out, or share it with a YAML anchor."
+            f"{key}: ${{...}} is not expanded. Write the value out, or share it with a YAML "
+            "anchor. If you mean this very text, put it under params, and share it from there."
         )
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _refuse_interpolation(item, f"{key}.{name}" if key else str(name))
+            _refuse_interpolation(item, f"{key}.{name}" if key else str(name), texts)
 
 
 def _where(source: ConfigSource, path: Sequence[str], overrides: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from tpuloop import redact
 from tpuloop.errors import did_you_mean
 
 TRACKERS = "tensorboard", "wandb"
@@ -214,21 +215,26 @@ class Config(Section):
 
 
 def settings(section: Any) -> Any:
+    """A config as it may be written down: in plain values, and without its secrets."""
+    return redact.withhold(plain(section))
+
+
+def plain(section: Any) -> Any:
     """A config as YAML can hold it. Objects from Python that are not values go by name."""
     if isinstance(section, Section | dict):
-        return {settings(key): settings(value) for key, value in dict(section).items()}
+        return {plain(key): plain(value) for key, value in dict(section).items()}
     if isinstance(section, list | tuple):
-        return [settings(value) for value in section]
+        return [plain(value) for value in section]
     if section is None or type(section) in (bool, int, float, str):
         return section
     if hasattr(section, "__qualname__"):
         return f"{section.__module__}.{section.__qualname__}"
     if hasattr(section, "tolist") and math.prod(getattr(section, "shape", [_MANY])) < _MANY:
-        return settings(section.tolist())  # NumPy's and torch's numbers
+        return plain(section.tolist())  # NumPy's and torch's numbers
     if dataclasses.is_dataclass(section):
-        return {f.name: settings(getattr(section, f.name)) for f in dataclasses.fields(section)}
+        return {f.name: plain(getattr(section, f.name)) for f in dataclasses.fields(section)}
     if isinstance(section, set | frozenset):
-        return sorted(map(settings, section), key=repr)
+        return sorted(map(plain, section), key=repr)
     if isinstance(section, enum.Enum | numbers.Number | range) or type(section).__name__ == "dtype":
         return str(section)
     return f"<{type(section).__qualname__}>"

@@ -2,12 +2,13 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 
 from tpuloop import values
@@ -16,12 +17,12 @@ from tpuloop.data import forking
 from tpuloop.data.copies import Copies, tracked_by
 from tpuloop.data.generators import OwnGenerators
 from tpuloop.data.handover import CannotHandOver
-from tpuloop.data.source import Collate, Source, failure
+from tpuloop.data.source import Collate, Padding, Source, failure
 from tpuloop.data.worker_count import WorkerCount
 from tpuloop.data.workers import ToDevice, fetch
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, some
+from tpuloop.errors import ConfigError, Error, SharedFailure, describe, some
 from tpuloop.process import NO_CONTEXT
 from tpuloop.state import Cursor, State
 from tpuloop.trees import Packed
@@ -58,6 +59,7 @@ class FeedOptions(NamedTuple):
     warn: Callable[[str], None]  # says each text once, on rank 0
     adapted: Collate | None = None  # goes around `collate`, to suit the model
     eval_adapted: Collate | None = None
+    padding: Padding = "always"
 
     def for_eval(self) -> "FeedOptions":
         return self._replace(collate=self.eval_collate, adapted=self.eval_adapted)
@@ -98,7 +100,7 @@ class Feed(abc.ABC):
         try:
             while state.step < state.total_steps:
                 began = time.perf_counter()
-                micro_batches, self._ahead = self._upcoming(state), None
+                micro_batches, self._ahead = self._upcoming_on_all_ranks(state), None
                 if counter.observe(micro_batches, time.perf_counter() - began):
                     self._workers = counter.count
                     self._stop()
@@ -142,6 +144,25 @@ class Feed(abc.ABC):
         if then.get("split") == now["split"]:
             (differs,) = self.options.group.all_max([then.get("batch") != now["batch"]])
             self.on_first_batch(not differs)
+
+    def _upcoming_on_all_ranks(self, state: State) -> list[Packed]:
+        """If that fails on any rank, all raise SharedFailure, with the state as it was."""
+        group, own = self.options.group, None
+        tracked = [] if self._workers else self._tracked.values()
+        kept = [(o, copy.deepcopy(o.state_dict())) for o in tracked if not isinstance(o, nn.Module)]
+        try:
+            batches = self._upcoming(state)
+        except Exception as error:
+            own = error
+        self.options.watchdog.phase(Phase.AGREEING)
+        if not group.all_max([own is not None])[0]:
+            return batches
+
+        self._to_device, self.expected = None, {}  # no checkpoint should expect this batch
+        for obj, saved in kept:
+            obj.load_state_dict(saved)
+        rank, text = min(filter(None, group.all_gather(own and (group.rank, describe(own)[1]))))
+        raise SharedFailure(own or Error(f"the data failed on rank {rank}: {text}"))
 
     def _upcoming(self, state: State) -> list[Packed]:
         """Batches that were made before a hook changed the data are dropped, and made again."""

@@ -39,6 +39,7 @@ class OwnGenerators:
     def __init__(self, owner: Any, tracked: Mapping[str, Any] | None = None) -> None:
         self._owner, self._tracked = owner, tracked or {}
         self._numbers: dict[str, int | None] = {}  # for seeds, by path. None for a tracked one
+        self._first_paths: dict[str, str] = {}  # by the checksum of the state as it was built
         self._guard: Guard | None = None
         self.found: dict[str, Any] = {}
         self.built: States = {}
@@ -91,9 +92,8 @@ class OwnGenerators:
         values.set_generator_state(generator, state)
         if is_tracked:
             return None
-        self.built[path], mark = state, values.digest(state)
-        first = next(other for other, each in self.built.items() if values.digest(each) == mark)
-        return int(values.digest(first), 16)
+        self.built[path] = state
+        return int(values.digest(self._first_paths.setdefault(values.digest(state), path)), 16)
 
     def _saved(self) -> str:
         return values.digest([obj.state_dict() for obj in self._tracked.values()])
@@ -106,6 +106,6 @@ def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        type(generator.bit_generator).__init__(generator.bit_generator, seed)  # spawn() too
     else:
         generator.seed(seed)

@@ -25,7 +25,9 @@ _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
 
 class IndexedFeed(Feed):
     def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
-        source = EvalSource(*self.source_arguments(self.options.eval_batch_size))
+        source = EvalSource(
+            *self.source_arguments(self.options.eval_batch_size), padding=self.options.padding
+        )
         length = len(self.dataset)
         starts = range(0, length, source.size)
         with contextlib.closing(self.fetch(source, starts, to_device)) as batches:
@@ -89,15 +91,15 @@ class TrainSource(Source):
 
 
 class EvalSource(TrainSource):
-    """Gives a batch, and which of its rows are real: the last sample fills the last batch."""
+    """Gives a batch, and which of its rows are real: the last sample may fill the last batch."""
 
     def make(self, start: int) -> Packed:
         positions, last = self.own_positions(start), self.length - 1
         indices = [min(position, last) for position in positions]
         seeds = sample_seeds(self.seed, Purpose.EVAL_SAMPLE, np.array(indices, dtype=np.uint64))
         samples = self._samples(indices, seeds.tolist())
-        batch = self.join(samples, indices, Purpose.EVAL_COLLATE, positions.start)
-        return pack((batch, torch.tensor([position <= last for position in positions])))
+        real = sum(position <= last for position in positions)
+        return self.eval_batch(samples, indices, real, positions.start)
 
 
 def _gathered(dataset: Any, indices: list[int]) -> tuple[Tensor, ...]:

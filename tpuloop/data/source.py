@@ -4,20 +4,23 @@ import dataclasses
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from tpuloop.data.generators import OwnGenerators
 from tpuloop.data.seeding import Purpose, derive, have_drawn, next_draws, seed_host, seeded_entropy
 from tpuloop.errors import BadArgument, Error
-from tpuloop.trees import Packed, fields_of, rebuild
+from tpuloop.trees import Packed, fields_of, pack, rebuild, tensors_in
 from tpuloop.values import digest
 
 Collate = Callable[[list[Any]], Any]
+# When an eval's last batch is filled up with copies of one example, to keep its shape.
+Padding = Literal["always", "if it can be cut off", "never"]
 
 UNSCORED = -100  # the label that torch and Transformers leave out of a loss
 
@@ -55,6 +58,7 @@ class Source:
     # In a worker: its copies of the tracked objects that the data holds, by name.
     tracked: dict[str, Any] = dataclasses.field(default_factory=dict)
     notes: list[Note] = dataclasses.field(default_factory=list)  # on the batch that is being made
+    padding: Padding = "always"
     most_workers: ClassVar[int] = sys.maxsize
 
     @property
@@ -83,6 +87,20 @@ class Source:
 
     def own_positions(self, start: int) -> range:
         return range(start + self.rank * self.rows, start + (self.rank + 1) * self.rows)
+
+    def eval_batch(self, samples: list[Any], indices: Sequence[int], real: int, at: int) -> Packed:
+        """A batch, and which of its rows are examples: the first `real` samples are.
+
+        A rank with no example still gets a batch, since the others may need its shards.
+        """
+        rows = len(samples)
+        if self.padding != "never" or real in (0, rows):
+            batch = self.join(samples, indices, Purpose.EVAL_COLLATE, at)
+            tensors = tensors_in(batch) if isinstance(batch, Mapping) else []
+            has_rows = all(each.numel() == 1 or len(each) == rows for each in tensors)
+            if has_rows or self.padding == "always" or real in (0, rows):
+                return pack((batch, torch.arange(rows) < real))
+        return self.eval_batch(samples[:real], indices[:real], real, at)
 
     def join(self, samples: list[Any], indices: Sequence[int], purpose: Purpose, at: int) -> Any:
         """Collate samples, with the generators seeded by the position `at`."""

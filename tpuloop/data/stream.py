@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
@@ -59,7 +58,7 @@ class StreamFeed(Feed):
     def _eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
         group = self.options.group
         arguments = self.source_arguments(self.options.eval_batch_size)
-        source = StreamSource(*arguments, shared=self._is_shared())
+        source = StreamSource(*arguments, shared=self._is_shared(), padding=self.options.padding)
         reader = source.reader(Purpose.EVAL_SAMPLE, self.options.watchdog.beat)
         filler: list[Any] = []
         # A stream that raises on one rank must not leave the others waiting below.
@@ -75,7 +74,10 @@ class StreamFeed(Feed):
                 if padded and not filler:  # a rank may have no sample of its own to repeat
                     filler = next(last for last in group.all_gather(samples[-1:]) if last)
                 samples += filler * (source.rows - count)
-                packed = source.noted(functools.partial(source.eval_batch, samples, count, start))
+                own = source.own_positions(start)
+                packed = source.noted(
+                    functools.partial(source.eval_batch, samples, own, count, own[0])
+                )
                 self.heed([packed])
                 (tensors,) = to_device(iter([packed.tensors]), source.rows, False)
                 contents, real = packed.outline.fill(tensors)
@@ -179,11 +181,6 @@ class StreamSource(Source):
         if len(samples) == self.wanted:
             self.start = self._reader.position()
         return samples
-
-    def eval_batch(self, samples: list[Any], real: int, start: int) -> Packed:
-        positions = self.own_positions(start)
-        batch = self.join(samples, positions, Purpose.EVAL_COLLATE, positions.start)
-        return pack((batch, torch.arange(self.rows) < real))
 
     def _beat(self) -> None:
         self.pulse.value += 1

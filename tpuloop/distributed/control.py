@@ -11,7 +11,7 @@ from tpuloop.distributed.group import Group
 from tpuloop.distributed.signals import Signals, stopped_by
 from tpuloop.distributed.supervisor import supervised
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.process import interactive, warn
+from tpuloop.process import interactive
 
 
 class Requests(NamedTuple):
@@ -87,7 +87,6 @@ class Control(Signals):
 
 def _pass_on(number: signal.Signals) -> None:
     """The caller has left steps(). Python drops what a discarded generator raises, so exit here."""
-    warn(f"the loop over steps() was left after {number.name}, so it saves nothing more")
     if callable(handler := signal.getsignal(number)) and (
         handler is not signal.default_int_handler or interactive()
     ):

@@ -1,6 +1,7 @@
 """What the user sees: a progress bar on a terminal or in a notebook, and plain lines elsewhere."""
 
 import contextlib
+import reprlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -91,6 +92,8 @@ def in_words(values: Mapping[str, Any]) -> str:
     for name, value in values.items():
         if isinstance(value, str):  # quoted, so that it cannot steer a terminal
             shown = repr(value if len(value) <= _LONGEST_TEXT else f"{value[:_LONGEST_TEXT]}...")
+        elif isinstance(value, list):
+            shown = reprlib.repr(value)
         else:
             shown = f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
         words.append(f"{name.partition('/')[2]} {shown}")

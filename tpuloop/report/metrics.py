@@ -151,7 +151,9 @@ def _has_files(storage: Storage, folder: str) -> bool:
 
 def encode_row(step: int, values: Mapping[str, Any]) -> bytes:
     """Strict JSON has no NaN or infinity, so those are null."""
-    finite = {k: v if isinstance(v, str) or math.isfinite(v) else None for k, v in values.items()}
+    finite = {
+        k: v if isinstance(v, str | list) or math.isfinite(v) else None for k, v in values.items()
+    }
     return json.dumps({"step": step, **finite}).encode() + b"\n"
 
 

@@ -32,10 +32,10 @@ def row(step: int, values: Mapping[str, Any]) -> bytes:
     return _record(step=step, summary=Summary(value=points))
 
 
-def _point(name: str, value: float | str) -> Any:
-    if not isinstance(value, str):
+def _point(name: str, value: float | str | list[Any]) -> Any:
+    if not isinstance(value, str | list):
         return Summary.Value(tag=name, simple_value=value)
-    shown = f"<pre>{html.escape(value)}</pre>"  # or TensorBoard would read it as Markdown
+    shown = f"<pre>{html.escape(str(value))}</pre>"  # or TensorBoard would read it as Markdown
     text = TensorProto(dtype="DT_STRING", string_val=[shown.encode(errors="backslashreplace")])
     plugin = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
     return Summary.Value(tag=name, metadata=plugin, tensor=text)

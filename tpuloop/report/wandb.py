@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
+from tpuloop import redact
 from tpuloop.checkpoint.run_folder import PRIVATE
 from tpuloop.checkpoint.storage import Disk, Storage
 
@@ -30,6 +32,14 @@ class Wandb:
         self._next_step = 0
 
     def start(self, _step: int) -> None:
+        arguments = sys.argv  # W&B records them, and has no setting for that
+        sys.argv = [*arguments[:1], *redact.command_line(arguments[1:])]
+        try:
+            self._start()
+        finally:
+            sys.argv = arguments
+
+    def _start(self) -> None:
         storage, environment = self._storage, os.environ
         try:
             run_id = storage.read(_ID, 1024).decode()

@@ -35,6 +35,7 @@ from tpuloop.state import State, parameters_of
 from tpuloop.training import entries, policy
 from tpuloop.training.blocks import recompute_blocks
 from tpuloop.training.model_start import ModelStart
+from tpuloop.training.modes import Modes
 
 Saved = Checkpoint | None
 Extras = dict[str, bytes]
@@ -50,6 +51,8 @@ class Builder:
         self._config, self._state, self._backend = config, state, backend
         self._console, self._saved = console, saved
         self._position = saved.manifest if saved else Header(step=0)
+        if saved and saved.manifest.rules < 2:
+            state.rules, backend.layout.large_layer = saved.manifest.rules, math.inf
 
     @seeded_entropy()
     def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, EvalFeeds]:
@@ -102,6 +105,7 @@ class Builder:
         state = self._state
         self._backend.seed(Purpose.BUILD_MODEL)
         state.model = _expect("model", build(), nn.Module)
+        self.modes = Modes(state)
         state.first_values["model"] = entries.first_values(state.model, self._backend)
         recompute_blocks(state.model, self._config.train.recompute, self._backend.device.type)
         start = ModelStart(self._config, state, self._backend, self._console.say, self._saved)
@@ -133,6 +137,8 @@ class Builder:
         self._backend.seed(Purpose.BUILD_OPTIMIZER)
         state.optimizer = _expect("optimizer", build(state.model), Optimizer)
         state.arguments["optimizer"] = arguments_of(state.optimizer)  # a scheduler changes them
+        state.refresh()
+        self.modes.keep()
         self._backend.seed(Purpose.BUILD_SCHEDULER)
         state.scheduler = build_scheduler(state.optimizer)
         _check_scheduler(state.scheduler, self._config.eval)
@@ -140,6 +146,7 @@ class Builder:
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""
         state, group = self._state, self._backend.group
+        self.modes.follow()  # a second optimizer may train a part
         for name, obj in state.entries().items():
             state.arguments.setdefault(name, arguments_of(obj))
             if name not in state.first_values:

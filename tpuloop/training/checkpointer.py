@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from tpuloop import redact
 from tpuloop.backends import Backend
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.history import History
@@ -129,6 +130,10 @@ class Checkpointer:
     def is_saved(self, state: State) -> bool:
         return self._saved == (state.step, state.progress)
 
+    @property
+    def saved_step(self) -> int | None:
+        return self._saved and self._saved[0]
+
     def check(self, state: State) -> None:
         """Raise the error of a save that has failed, or that is bound to."""
         self._writer.check()
@@ -209,6 +214,10 @@ class Checkpointer:
         def read(checkpoint: Checkpoint) -> tuple[Verdict, Restore]:
             saved = checkpoint.manifest
             branch.forget(saved, self._resets())
+            if redact.withhold(data := saved.config.get("data")) != data:
+                # Before 0.3 the fingerprint of a stream to score covered its secrets.
+                saved.progress.eval_set = []
+                saved.progress.eval_sets = {name: [] for name in saved.progress.eval_sets}
             saved.entries = {k: v for k, v in saved.entries.items() if k not in fresh}
             set_length(config, state, saved)
             if training and resets and state.total_steps <= saved.step:
@@ -270,8 +279,11 @@ class Checkpointer:
             self.lease.set_aside(own.damaged if own else {})
             self._folder.storage.replace(CONFIG, yaml_file.dump(self._settings).encode())
         self._first_step = state.step + 1
+        lines = []
+        if withheld := redact.withheld_keys(self._settings):
+            lines.append(f"Withheld from all that the run writes: {some(withheld, 20)}")
         if self._restored is None:
-            return []
+            return lines
 
         checkpoint, verdict = self._restored
         for account, seconds in checkpoint.manifest.seconds.items():
@@ -281,7 +293,7 @@ class Checkpointer:
                 state.history[:] = self._history.restore(checkpoint, own is not None)
         if own:
             self._saved = state.step, checkpoint.manifest.progress
-        lines = [f"Resumed at step {state.step} from {checkpoint.url}"]
+        lines += [f"Resumed at step {state.step} from {checkpoint.url}"]
         lines += [f"  Changed: {change}" for change in verdict.changes]
         lines += [f"  Earlier: {each}" for each in state.differences[-5:]]
         saved = checkpoint.manifest.entries.get(ATTRIBUTES)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop import schedule
+from tpuloop import redact, schedule
 from tpuloop.backends import Backend
 from tpuloop.checkpoint.manifest import Manifest, jsonable
 from tpuloop.checkpoint.read import Checkpoint
@@ -69,7 +69,9 @@ def review(
     in `fresh` are not restored, so they may differ. data.train among them stands for the position.
     """
     saved, objects = checkpoint.manifest, state.entries()
-    changes = list(differences("", saved.config, jsonable(settings(config))))
+    before = redact.withhold(saved.config)  # versions before 0.3 saved the secrets
+    changes = list(differences("", before, jsonable(settings(config))))
+    changes = [each for each in changes if redact.WITHHELD not in (each.before, each.now)]
     problems = _object_problems(checkpoint, config, state, changes, fresh)
     if training and STREAM not in fresh:
         problems = itertools.chain(_position_problems(saved, state, changes), problems)
@@ -88,6 +90,12 @@ def review(
         machine.insert(0, Change("the layout", saved.layout, backend.description))
 
     warnings = []
+    if before != saved.config and training:
+        warnings.append(
+            f"{checkpoint.url} holds secrets in plain text: {some(redact.withheld_keys(before))}. "
+            "So may the run's other old checkpoints, and its W&B records. New ones do not. Before "
+            "you share the run folder, delete the old ones, or revoke the secrets."
+        )
     for name in objects.keys() - {*saved.entries, *fresh, skip.ENTRY}:
         warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
     for name in saved.entries.keys() - {*objects, skip.ENTRY, ATTRIBUTES} if training else ():

@@ -74,10 +74,38 @@ def _own_metrics(model: nn.Module, batch: Mapping[str, Any], rows: int) -> dict[
     values["weight"] = _row_sums(scored)
     logits = field_of(output, "logits")
     if isinstance(logits, Tensor) and logits.shape[:-1] == labels.shape and logits.shape[-1] > 1:
+        if labels.dim() == 2 and labels.shape[1] > 1 and not hasattr(model, "can_generate"):
+            return values | _aligned_accuracy(logits, labels, values["loss"][0], batch)
         guesses = logits.argmax(-1)
         guesses = guesses if targets is labels else guesses[:, :-1]
         values["accuracy"] = _row_means(guesses == targets, scored)
     return values
+
+
+def _aligned_accuracy(
+    logits: Tensor, labels: Tensor, loss: Tensor, batch: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """A model may score each label by the logits before it. Its loss shows whether it does."""
+    logs = logits.float().log_softmax(-1)
+
+    def judged(logs: Tensor, labels: Tensor) -> list[Tensor]:
+        scored = labels != UNSCORED
+        losses = -logs.gather(-1, labels.clamp(0, logs.shape[-1] - 1)[..., None])[..., 0]
+        gap = (torch.where(scored, losses, 0.0).sum() / scored.sum().clamp(min=1) - loss).abs()
+        return [gap, _row_means(logs.argmax(-1) == labels, scored), _row_sums(scored)]
+
+    same, following = judged(logs, labels), judged(logs[:, :-1], labels[:, 1:])
+    close = 0.01 * loss.abs() + 1e-5  # bf16 rounds so much
+    shifts = (following[0] < same[0]) & (following[0] <= close)
+    gap, accuracy, weight = (
+        torch.where(shifts, *pair) for pair in zip(following, same, strict=True)
+    )
+    # With another kind of loss, labels that repeat an input could be meant either way.
+    for name, given in batch.items():
+        if name != "labels" and _class_labels(given) is not None and given.shape == labels.shape:
+            repeats = ((given == labels) | (labels == UNSCORED)).all()
+            accuracy = torch.where(repeats & (gap > close), torch.nan, accuracy)
+    return {"weight": weight, "accuracy": accuracy}
 
 
 def _is_flattened(batch: Mapping[str, Any], rows: int) -> bool:

@@ -35,6 +35,7 @@ def header(config: dict[str, Any], state: State, backend: Backend) -> Header:
         config=config,
         progress=state.progress.model_copy(deep=True),
         differences=state.differences,
+        rules=state.rules,
     )
 
 

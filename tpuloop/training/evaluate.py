@@ -1,7 +1,8 @@
-"""Score every example exactly once, in batches of one shape, and leave training as it was."""
+"""Score every example exactly once, and leave training as it was."""
 
 import contextlib
 import functools
+import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -12,9 +13,9 @@ from torch import Tensor, nn
 from tpuloop.backends import Backend
 from tpuloop.backends.layout import OutOfStep
 from tpuloop.data.feed import EvalBatch, Feed
-from tpuloop.data.seeding import Purpose, host_states
+from tpuloop.data.seeding import Purpose
 from tpuloop.distributed.watchdog import Phase
-from tpuloop.errors import ConfigError, Error, describe
+from tpuloop.errors import ConfigError, Error, SharedFailure, describe
 from tpuloop.state import State
 from tpuloop.training import scores
 from tpuloop.training.scores import Values
@@ -22,14 +23,6 @@ from tpuloop.trees import pack
 
 T = TypeVar("T")
 Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
-
-
-class EvalFailure(Exception):
-    """All ranks have left an eval together because of `error`, so they can still save."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(error)
-        self.error = error
 
 
 class Evaluator:
@@ -47,7 +40,7 @@ class Evaluator:
         summarize: Callable[[Values], Any],
         interrupted: Callable[[], bool],
     ) -> dict[str, Any] | None:
-        """The set's values for metrics.jsonl, or None if it was interrupted. Raises EvalFailure."""
+        """The set's values for metrics.jsonl, or None if interrupted. Raises SharedFailure."""
         prefix = "eval/" if name is None else f"eval/{name}/"
         with _eval_mode(state.modules()):
             values = self._collect(interrupted)
@@ -70,7 +63,7 @@ class Evaluator:
         try:
             with _eval_mode(state.modules()):
                 return self._collect(interrupted)
-        except EvalFailure as failure:
+        except SharedFailure as failure:
             error = failure.error
         raise error
 
@@ -78,7 +71,6 @@ class Evaluator:
         backend, watchdog = self._backend, self._feed.options.watchdog
         watchdog.phase(Phase.EVAL)
         scored: list[Values] = []
-        doubted: list[str] = []
         batches = self._feed.eval_batches(backend.to_device)
         with contextlib.closing(batches), torch.no_grad():
             while batch := self._together(lambda: next(batches, None)):
@@ -87,37 +79,35 @@ class Evaluator:
                     return {}
                 backend.seed(Purpose.EVAL_BATCH, len(scored), backend.layout.replica)
                 # Apart, since under SPMD a host cannot read its rows unless all hosts do.
-                values, drew = self._together(functools.partial(self._score_batch, batch))
+                values = self._together(functools.partial(self._score_batch, batch))
                 values = self._together(functools.partial(self._read, values))
-                if batch.padded and not drew:
-                    doubted += self._not_by_example(batch, values)
                 scored.append({name: rows[: batch.examples] for name, rows in values.items()})
 
         everyones = [scored]
         if backend.group.size > 1:  # pickled first, so that no rank fails inside the collective
             sent = self._together(lambda: pickle.dumps(scored))
             everyones = [pickle.loads(each) for each in backend.group.all_gather(sent)]
-        for name in (name for names in backend.group.all_gather(doubted) for name in names):
-            self._feed.options.warn(
-                f"the metric {name!r} differs between copies of one example, which pad the last "
-                "batch. If it has a value for each class, say, it is being read as one for each "
-                "example: return a row for each example, and add them up in summarize()."
-            )
         ordered = [piece for pieces in zip(*everyones, strict=True) for piece in pieces]
         return self._together(lambda: scores.joined(ordered))
 
-    def _score_batch(self, batch: EvalBatch) -> tuple[Values, bool]:
-        """The scores, and for a padded batch whether they drew random numbers."""
-        own_rows = self._feed.options.eval_batch_size // self._backend.group.size
-        self._backend.layout.check_batch(pack(batch.contents))
-        self._backend.layout.begin_micro_batch()
-        before = batch.padded and self._generators()
+    def _score_batch(self, batch: EvalBatch) -> Values:
+        layout, rows = self._backend.layout, len(batch.real)
+        packed = pack(batch.contents)
+        layout.check_batch(packed)
+        layout.begin_micro_batch()
         with self._autocast():
-            values = scores.checked(self._score(batch), len(batch.real), own_rows)
-        return values, batch.padded and self._generators() != before
-
-    def _generators(self) -> object:
-        return host_states(), self._backend.device.generator_state()
+            result = self._score(batch)
+        try:
+            return scores.checked(result, rows, rows * layout.replicas // layout.group.size)
+        except Error:
+            given = {len(tensor) for tensor in packed.tensors if tensor.dim()}
+            if self._feed.options.collate is None or len(given) != 1 or rows in given:
+                raise
+        raise Error(
+            f"the collate function made {given.pop()} rows of {rows} samples of {self._feed.name}, "
+            "but an eval scores each sample once. Take bad samples out of the eval set, or set "
+            "data.eval_collate to a function that gives a row for each."
+        )
 
     def _read(self, values: Values) -> Values:
         """This rank's rows, on the CPU."""
@@ -130,19 +120,8 @@ class Evaluator:
         halves = torch.bfloat16, torch.float16
         return values | packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
 
-    def _not_by_example(self, batch: EvalBatch, values: Values) -> list[str]:
-        """A vector may be as long as the batch by chance. Only copies of one example can tell."""
-        backend, rows, first = self._backend, len(batch.real), max(batch.examples - 1, 0)
-        names = [name for name, each in values.items() if not scores.are_alike(each[first:])]
-        if not names or backend.group.size > backend.layout.replicas:  # a pod's hosts read together
-            return []
-        inputs = [t for t in pack(batch.contents).tensors if t.shape[:1] == (rows,)]
-        inputs = [t for t in backend.device.read(inputs) if t.layout is torch.strided]
-        are_copies = all((t[first:] == t[-1]).all() for t in inputs)  # a collate may be random
-        return names if inputs and are_copies else []
-
     def _together(self, work: Callable[[], T]) -> T:
-        """This rank's result of `work`. If it raises on any rank, all raise EvalFailure."""
+        """This rank's result of `work`. If it raises on any rank, all raise SharedFailure."""
         group, layout = self._backend.group, self._backend.layout
         own = None
         try:
@@ -158,15 +137,17 @@ class Evaluator:
         report = None if own is None else (isinstance(own, OutOfStep), group.rank, *describe(own))
         out_of_step, rank, status, text = min(each for each in group.all_gather(report) if each)
         if own is not None and isinstance(own, OutOfStep) == out_of_step:
-            raise EvalFailure(own)
+            raise SharedFailure(own)
         kind = ConfigError if status == ConfigError.status else Error
-        raise EvalFailure(kind(f"the eval failed on rank {rank}: {text}"))
+        raise SharedFailure(kind(f"the eval failed on rank {rank}: {text}"))
 
 
 def means(values: Values) -> dict[str, float]:
     """The mean of each numeric value, by "weight" if there is one."""
     weights = values.get("weight")
     each = {name: scores.mean(rows, weights) for name, rows in values.items() if name != "weight"}
+    if math.isnan(each.get("accuracy") or 0):  # the default metrics could not tell it
+        del each["accuracy"]
     return {name: mean for name, mean in each.items() if mean is not None}
 
 

@@ -15,6 +15,7 @@ from tpuloop.state import State
 from tpuloop.training.scalars import Scalars
 
 _MOST_SKIPS, _OF_STEPS = 90, 100
+_MOST_UNSCORED = 50  # steps at the start of a run
 _NAMED_SKIPS = 10  # in a launch; later ones are only counted
 
 
@@ -67,6 +68,18 @@ class Health:
         elif why := bad_loss or (not self._is_scaled and bad_norm):  # fp16's scaler skips those
             raise Error(self._diverged(vitals, why))
         self._previous = vitals
+        if all(weight == 0 for each in ranks for _, weight in each.losses):
+            self._count_unscored(vitals.step)
+
+    def _count_unscored(self, step: int) -> None:
+        if self._state.progress.unscored == step - 1:
+            self._state.progress.unscored = step
+            if step >= min(_MOST_UNSCORED, self._state.total_steps):
+                raise Error(
+                    f"the run trains on nothing: up to step {step}, every label is -100, or every "
+                    "loss has the weight 0. Look at the labels of one sample. A response marker "
+                    "that never matches, or a length that cuts all answers off, has this effect."
+                )
 
     def _diverged(self, vitals: Vitals, why: str) -> str:
         text = f"training has diverged: {why} at step {vitals.step}, "

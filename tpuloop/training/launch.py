@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from tpuloop import redact
 from tpuloop.backends import Backend, choice, dynamo, launch_environment, open_layout, this_host
 from tpuloop.checkpoint.manifest import jsonable
-from tpuloop.config.schema import Config, settings
+from tpuloop.config.schema import Config, plain, settings
 from tpuloop.data import shared_memory
 from tpuloop.distributed import cluster, torch_settings
 from tpuloop.distributed.group import Group, join, meet_ranks
@@ -57,6 +58,7 @@ def surroundings(config: Config) -> Iterator[None]:
 
 def connect(config: Config, watchdog: Watchdog) -> Backend:
     """Refuses ranks that are not running the same job, and a job that the devices cannot run."""
+    redact.remember(plain(config))  # another process may have loaded it
     host = this_host(config.device)
     chosen = choice.choose(config.device, int(config.parallel.processes), host)
     group = Group()

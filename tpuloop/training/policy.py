@@ -72,9 +72,10 @@ def decide(
 def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, Any]) -> Progress:
     """The progress once an eval has given `metrics`. Only a periodic eval moves patience."""
     texts = {name: value for name, value in metrics.items() if isinstance(value, str)}
-    numbers = {name: value for name, value in metrics.items() if name not in texts}
-    update = {"metrics": numbers, "texts": texts, "evaluated_step": step, "eval_pending": False}
-    progress = before.model_copy(update=update)
+    lists = {name: value for name, value in metrics.items() if isinstance(value, list)}
+    numbers = {name: value for name, value in metrics.items() if name not in texts | lists}
+    values = {"metrics": numbers, "texts": texts, "lists": lists}
+    progress = before.model_copy(update=values | {"evaluated_step": step, "eval_pending": False})
     if config.best is None:
         return progress
     if config.best not in metrics:
@@ -84,8 +85,11 @@ def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, 
         )
     try:
         value = float(metrics[config.best])
-    except ValueError:
-        raise UnknownMetric(f"eval.best is {config.best}, which is a text, not a number") from None
+    except (ValueError, TypeError):
+        kind = "list" if config.best in lists else "text"
+        raise UnknownMetric(
+            f"eval.best is {config.best}, which is a {kind}, not a number"
+        ) from None
     result = Best(metric=config.best, mode=config.mode or "min", value=value, step=step)
     if _beats(result, progress.best):
         progress.best = result
@@ -117,7 +121,7 @@ def after_resume(config: Eval, saved: Progress, unfinished: bool, lengthened: bo
 def after_new_eval_set(before: Progress) -> Progress:
     """Nothing has been scored on it yet, and patience that ran out on the old one is back."""
     finished = None if before.finished == "patience" else before.finished
-    kept = "eval_pending", "unlogged", "skipped", "recent_skips", "schedule_start"
+    kept = "eval_pending", "unlogged", "skipped", "recent_skips", "unscored", "schedule_start"
     return Progress(finished=finished, **{name: getattr(before, name) for name in kept})
 
 

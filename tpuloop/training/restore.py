@@ -256,7 +256,7 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
     for name, value in state.progress.metrics.items():
         if name.endswith("/examples") and float(value).is_integer():
             state.progress.metrics[name] = int(value)
-    state.metrics = {**state.progress.metrics, **state.progress.texts}
+    state.metrics = {**state.progress.metrics, **state.progress.texts, **state.progress.lists}
 
 
 def _loads_plainly(model: nn.Module) -> bool:

@@ -19,6 +19,7 @@ class LossRecord(NamedTuple):
     values: dict[str, Any]
     weight: Any
     share: Any = None  # for a loss with no weight: how much of its batch was scored, if not all
+    logged: Any = None  # the values that Engine.log got since the loss before, if any
 
     @property
     def counts(self) -> Any:
@@ -28,13 +29,16 @@ class LossRecord(NamedTuple):
 
 class Scalars(NamedTuple):
     losses: list[LossRecord]
-    logged: dict[str, Any]  # through Engine.log
+    logged: dict[str, Any]  # through Engine.log, since the last loss
     facts: dict[str, Any]  # the gradient norms, and whether the step was skipped
 
 
 def scalar(name: str, value: Any) -> Any:
     """A number or a detached tensor of one element, not yet read from the device."""
     if isinstance(value, Tensor) and value.numel() == 1:
+        value = (
+            value.full_tensor() if hasattr(value, "full_tensor") else value
+        )  # as a norm of shards
         return value.detach().reshape(()) if value.dim() else value.detach()
     if isinstance(value, Tensor):
         raise Error(f"{name} should be one number, but it has the shape {list(value.shape)}")
@@ -71,8 +75,9 @@ def combine(
 
     from_loss, values["lr"] = values.get("lr", rate), rate
     clash("lr", from_loss, "the optimizer's rate replaces the one from loss()")
-    for name in dict.fromkeys(name for scalars in ranks for name in scalars.logged):
-        logged = _mean([scalars.logged[name] for scalars in ranks if name in scalars.logged])
+    tables = [*(record.logged or {} for record in records), *(each.logged for each in ranks)]
+    for name in dict.fromkeys(name for table in tables for name in table):
+        logged = _mean([pair for scalars in ranks for pair in _logged(scalars, name)])
         if name == "loss" and records:  # or it could hide that training has diverged
             clash(name, logged, "the step's own loss replaces the one from log()")
             continue
@@ -104,5 +109,20 @@ def _means(records: list[LossRecord], parts: int, warn: Callable[[str], None]) -
     return {name: total / (totals[name] or 1) for name, total in sums.items()}
 
 
-def _mean(values: list[float]) -> float:
-    return values[0] if len(set(values)) == 1 else sum(values) / len(values)
+def _logged(scalars: Scalars, name: str) -> list[tuple[float, float]]:
+    """One rank's values of a name, each with the weight of its loss."""
+    losses = [each for each in scalars.losses if name in (each.logged or ())]
+    values = [each.logged[name] for each in losses]
+    if name in scalars.logged:  # it was logged after each backward, or once for the whole step
+        values, losses = [*values, scalars.logged[name]], scalars.losses
+        if len(values) != len(losses) or len(values) == 1:
+            return [(values[-1], 1.0)]
+    weights = [1.0 if each.counts is None else each.counts for each in losses]
+    return list(zip(values, weights, strict=True))
+
+
+def _mean(pairs: list[tuple[float, float]]) -> float:
+    pairs = [pair for pair in pairs if pair[1]] or [(value, 1.0) for value, _ in pairs]
+    if len({value for value, _ in pairs}) == 1:
+        return pairs[0][0]
+    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tpuloop.errors import Error
+from tpuloop.trees import map_leaves
 
 Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
 
-_COMPARED = 1024  # of a row's numbers: it may hold a whole sequence's logits
+_LONGEST_LIST = 10_000  # numbers, in one value of a row
 
 
 def checked(result: Any, rows: int, own_rows: int) -> Values:
@@ -33,7 +34,7 @@ def checked(result: Any, rows: int, own_rows: int) -> Values:
         if not fits:
             raise Error(
                 f"the metric {name!r} needs a value or a row for each of the batch's {rows} "
-                f'examples, so that padding can be dropped, but it {found}. Use reduction="none".'
+                f'examples, but it {found}. Use reduction="none".'
             )
         values[name] = value
     return values
@@ -70,17 +71,6 @@ def mean(rows: Any, weights: Any) -> float | None:
     return (torch.where(weight != 0, each * weight, 0.0) / weight.mean()).mean().item()
 
 
-def are_alike(rows: Any) -> bool:
-    """Whether the rows hold the same numbers, but for rounding, which may be bf16's."""
-    if isinstance(rows, Tensor) and rows.dim() > 1:
-        rows = rows.flatten(1)[:, :_COMPARED]
-    each = [row.flatten() for row in map(_numbers, rows) if row is not None]
-    if len(each) < 2 or len({len(row) for row in each}) > 1 or not len(each[0]):
-        return True
-    table = torch.stack(each) * 1.0
-    return not ((table - table[0]).abs() > 1e-4 + 0.02 * table.abs().max()).any()
-
-
 def as_row(summary: Any, prefix: str) -> dict[str, Any]:
     """What `summarize` returned, named as in metrics.jsonl."""
     if not hasattr(summary, "items"):
@@ -88,13 +78,23 @@ def as_row(summary: Any, prefix: str) -> dict[str, Any]:
     row = {}
     for name, value in summary.items():
         try:
-            row[f"{prefix}{name}"] = str(value) if isinstance(value, str) else float(value)
+            row[f"{prefix}{name}"] = str(value) if isinstance(value, str) else _logged(value)
         except (TypeError, ValueError, RuntimeError):
             raise Error(
-                f"summarize() should return a text or one number for each name, but {name!r} is "
-                f"{value!r:.60}. Give each number a name of its own, and leave out the rest."
+                f"summarize() should return a text, a number or a tensor of up to "
+                f"{_LONGEST_LIST:,} numbers for each name, but {name!r} is {value!r:.60}"
             ) from None
     return row
+
+
+def _logged(value: Any) -> Any:
+    """One number, or lists of them. Strict JSON has no NaN or infinity, so there those are None."""
+    table = np.array(map_leaves(value, Tensor, Tensor.tolist))
+    if table.size == 1 or not table.ndim:
+        return float(table.item())
+    if table.size > _LONGEST_LIST or table.dtype.kind not in "biuf":
+        raise ValueError
+    return np.where(np.isfinite(table), table, np.array(None)).tolist()
 
 
 def _row_means(rows: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tpuloop.backends import Backend
 from tpuloop.backends.compiler import UpdateHooks
@@ -18,16 +19,14 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT
 from tpuloop.state import State, parameters_of
+from tpuloop.training.gradients import MIXED, Gradients
 from tpuloop.training.health import Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
 from tpuloop.training.skip import Skipper
-from tpuloop.training.update_guard import UpdateGuard
 from tpuloop.training.weighting import Weighting
 from tpuloop.trees import Packed, pack
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_MIXED = "some losses of one optimizer step have a weight, and some have none"
-_NO_OPTIMIZER = -1  # in place of an optimizer's number, at the end of an update
 
 
 class Stepper:
@@ -59,15 +58,14 @@ class Stepper:
         self._health, self._unread = Health(state, fp16, samples, warn), list[Vitals]()
         self._rate: Any = math.nan
         self._step, self._is_open = 0, False  # the count when the latest step began
-        self._round, self._has_stepped = 0, False
         self._step_optimizer: Callable[[Optimizer], None] | None = None
         self._scored: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
-        self._finished: set[Tensor] = set()  # the parameters that this round has stepped
-        self._guard: UpdateGuard | None = None
-        if not hooks.is_default:
-            parts = self._layout, self._weighting, self._this_round, warn
-            self._guard = UpdateGuard(config, state, *parts)
-        self.own_hooks = [self._guard.before_any_step] if self._guard else []
+        parts = backend.layout, self._weighting, self.scaler
+        self._gradients = Gradients(state, *parts, self._this_round)
+        self._batches: _MicroBatches | None = None  # of an update of the user's
+        self._versions: list[Any] = []  # of its gradients, as the last backward left them
+        self._is_our_step = False
+        self.own_hooks = [] if hooks.is_default else [self._before_any_step]
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
@@ -99,7 +97,7 @@ class Stepper:
             with self.skippable():
                 call(self.micro_batches(batches, self.seed_micro_batch))
 
-        with self._guard.watching() if self._guard else NO_CONTEXT:
+        with register_optimizer_step_pre_hook(*self.own_hooks) if self.own_hooks else NO_CONTEXT:
             self.compute(work, step_optimizer)
 
     def after_user_code(self) -> None:
@@ -114,46 +112,37 @@ class Stepper:
             self._scored[mean] = scored
 
     def backward(self, result: Loss) -> None:
-        if self._guard:
-            self._guard.pause()
-        if self._has_stepped:
-            self._end_round()
-        loss, record = split_loss(result, self._round)
+        gradients, logged = self._gradients, self.scalars.logged
+        is_foreign = self._has_foreign_gradients()
+        gradients.reopen()
+        loss, record = split_loss(result, gradients.round)
         if any((each.weight is None) != (record.weight is None) for each in self._this_round()):
-            raise Error(_MIXED)
+            raise Error(MIXED)
         means = [loss] if loss in self._scored else list(self._scored)  # or it is made of them
         scored = [self._scored.pop(mean) for mean in means]
         if record.weight is None and scored:
             record = record._replace(share=self._weighting.share(scored))
-        self.scalars.losses.append(record)
-        if self._guard:
-            self._guard.check(self._state.parameters)
+        self.scalars.losses.append(record._replace(logged=dict(logged)) if logged else record)
+        logged.clear()
+        if is_foreign:
+            self._warn_of_foreign_gradients()
         with self.autocast(enabled=False):
             self._weighting.backward(loss, record, self._state.parameters, self.scaler)
-        if self._guard:
-            self._guard.resume(self._finished)
+            if self._batches and self._batches.is_at_end:
+                gradients.finish()
+            elif self._batches:
+                self._versions = self._gradient_versions()
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
-        if self._guard:
-            self._guard.pause()
-        optimizers = list(self._state.optimizers.values())
-        if optimizer not in optimizers:
+        if optimizer not in self._state.optimizers.values():
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
-        parameters = parameters_of(optimizer)
-        if self._guard:
-            self._guard.check(list(set(parameters) & set(self._state.parameters)))
+        if self._has_foreign_gradients():
+            self._warn_of_foreign_gradients()
         with self.autocast(enabled=False):
-            is_weighted, by_share = self._agree(optimizers.index(optimizer))
-            self._layout.reduce_gradients(parameters)  # the all-reduce
-            if is_weighted:
-                self._weighting.divide(parameters, self._this_round(), by_share)
-            if self.scaler:
-                self._unscale(self.scaler, optimizer)
+            self._gradients.finish_for(optimizer)
             self.hooks.before_optimizer_step(optimizer)
-            goes_ahead = self._clip_and_judge(optimizer, parameters)
-            if self._guard:
-                self._guard.allow_step()
-            if not goes_ahead:
+            self._is_our_step = True
+            if not self._clip_and_judge(optimizer):
                 optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers check it
             elif self.scaler:
                 self.scaler.step(optimizer)
@@ -161,10 +150,7 @@ class Stepper:
                 self._step_optimizer(optimizer)
             else:
                 optimizer.step()
-        self._has_stepped = True
-        if self._guard:
-            self._finished.update(parameters)
-            self._guard.resume(self._finished)
+        self._is_our_step, self._gradients.has_stepped = False, True
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._is_open:
@@ -204,18 +190,14 @@ class Stepper:
         `step_optimizer` stands in for `optimizer.step()` meanwhile. If it `selects`, it gets a
         step that is to be skipped too, and has the device keep the old values.
         """
-        self.scalars, self._round, self._scored = Scalars([], {}, {}), 0, {}
+        self.scalars, self._gradients.round, self._scored = Scalars([], {}, {}), 0, {}
         self._step_optimizer, self._selects = step_optimizer, selects
-        try:
-            with self.autocast():
-                result = work()
-        finally:
-            if self._guard:
-                self._guard.pause()
-        self._step_optimizer, self._scored = None, {}
-        if not self.hooks.is_default:
-            self._agree(_NO_OPTIMIZER)
-        self._end_round()
+        with self.autocast():
+            result = work()
+        self._step_optimizer, self._scored, self._batches, self._versions = None, {}, None, []
+        if not self.hooks.is_default and self.replicas > 1:
+            self._gradients.meet(None)
+        self._gradients.end_round()
         if self.replicas > 1:
             self._layout.share_buffers(self._state.shared_modules())
         return result
@@ -238,7 +220,9 @@ class Stepper:
         self.scalars, self._is_open = kept
 
     def micro_batches(self, batches: list[Any], seed: Callable[[int], None]) -> Sequence[Any]:
-        return _MicroBatches(batches, self._backend, seed)
+        seeded = _MicroBatches(batches, self._backend, seed)
+        self._batches = None if self.hooks.is_default else seeded
+        return seeded
 
     def seed_micro_batch(self, taken: int) -> None:
         """`taken` counts the micro-batches that this step has taken before."""
@@ -256,17 +240,24 @@ class Stepper:
         dtype = _AUTOCAST[self._config.precision]
         return torch.autocast(self._backend.device.type, dtype, enabled, cache_enabled=False)
 
-    def _clip_and_judge(self, optimizer: Optimizer, parameters: list[Tensor]) -> bool:
-        """Returns whether to go on to the optimizer's step."""
+    def _clip(self, optimizer: Optimizer) -> Tensor | None:
+        """Returns the gradients' norm, if anything needs it."""
         if self._stand_in_clips or not (self.clip_norm or self.skipper):
-            return True
-        norms = [self._layout.grad_norm(parameters)]
-        self.note_norm(optimizer, norms[0])
+            return None
+        parameters = parameters_of(optimizer)
+        norm = self._layout.grad_norm(parameters)
+        self.note_norm(optimizer, norm)
         if self.clip_norm:
-            self._layout.clip(parameters, self.clip_norm, norms[0])
-        if not self.skipper:
+            self._layout.clip(parameters, self.clip_norm, norm)
+        return norm
+
+    def _clip_and_judge(self, optimizer: Optimizer) -> bool:
+        """Returns whether to go on to the optimizer's step."""
+        norm = self._clip(optimizer)
+        if norm is None or not self.skipper:
             return True
-        if not self._has_stepped:  # optimizers that share a backward pass all step, or none does
+        norms = [norm]
+        if not self._gradients.has_stepped:  # those that share a backward all step, or none does
             others = [each for each in self._state.optimizers.values() if each is not optimizer]
             norms += [self._layout.grad_norm(parameters_of(each)) for each in others]
         goes_ahead = self.skipper.judge(self._name_of(optimizer), norms, self._this_round())
@@ -277,46 +268,44 @@ class Stepper:
     def _name_of(self, optimizer: Optimizer) -> str:
         return next(name for name, each in self._state.optimizers.items() if each is optimizer)
 
-    def _agree(self, optimizer: int) -> tuple[bool, bool]:
-        """Whether any rank has weighted its losses, and if by shares. A rank may have no loss."""
-        records = self._this_round()
-        is_weighted = self._weighting.applies(records)
-        some_have = any(record.weight is not None for record in records)
-        some_lack = any(record.weight is None for record in records)
-        if self.replicas == 1:
-            return is_weighted, some_lack
-        self._layout.end_passes()
-        *flags, last, minus_first = self._backend.group.all_max(
-            [is_weighted, some_have, some_lack, optimizer, -optimizer]
-        )
-        if last != -minus_first:
-            raise Error(
-                "the ranks do not make the same calls to optimizer_step(). All must, since it "
-                "averages their gradients: make the choice alike on all ranks."
-            )
-        is_weighted, some_have, some_lack = map(bool, flags)
-        if some_have and some_lack:
-            raise Error(_MIXED)
-        return is_weighted, some_lack
-
-    def _unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-        for parameter in parameters_of(optimizer):
-            if parameter in self._finished and parameter.grad is not None:  # by another optimizer
-                parameter.grad = scaler.scale(parameter.grad)
-        scaler.unscale_(optimizer)
-
     def _this_round(self) -> list[LossRecord]:
-        return [record for record in self.scalars.losses if record.round == self._round]
+        return [record for record in self.scalars.losses if record.round == self._gradients.round]
 
-    def _end_round(self) -> None:
-        """Clear all gradients: no checkpoint holds them, and one loss's must not reach another."""
-        for parameter in self._state.parameters:
-            parameter.grad = None
-        if self.scaler and self._has_stepped:
-            self.scaler.update()
-        self._round, self._has_stepped = self._round + 1, False
-        self._finished = set()
-        self._weighting.reset()
+    # An update of the user's that calls torch's own backward() or step()
+
+    def _gradient_versions(self) -> list[Any]:
+        grads = (parameter.grad for parameter in self._state.parameters)
+        return [(id(grad), grad._version) for grad in grads if grad is not None]
+
+    def _has_foreign_gradients(self) -> bool:
+        """Whether something else has added to gradients that are not finished."""
+        if not self._batches or self._gradients.finished:
+            return False
+        return self._gradient_versions() not in ([], self._versions)
+
+    def _warn_of_foreign_gradients(self) -> None:
+        if self.scaler or self._weighting.applies(self._this_round()):
+            self._warn(
+                "update() makes or changes gradients before the last micro-batch's "
+                "self.backward(), so they will be divided by the losses' weights or by fp16's "
+                "scale. Give every loss to self.backward()."
+            )
+
+    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+        """Give a step that goes around `optimizer_step` the true, clipped gradients too."""
+        state = self._state
+        shared = [each for name, each in state.optimizers.items() if name not in state.per_rank]
+        if self._is_our_step or optimizer not in shared:
+            return
+        if self.scaler or self.skipper:
+            self._warn(
+                "update() calls optimizer.step() itself, which neither fp16's scaler nor "
+                "train.skip can hold back. Call self.optimizer_step(optimizer)."
+            )
+        if not self.scaler:
+            with self.autocast(enabled=False):
+                self._gradients.finish_for(optimizer)
+                self._clip(optimizer)
 
 
 class _MicroBatches(Sequence[Any]):
@@ -324,7 +313,7 @@ class _MicroBatches(Sequence[Any]):
 
     def __init__(self, batches: list[Any], backend: Backend, seed: Callable[[int], None]) -> None:
         self._batches, self._backend, self._seed = batches, backend, seed
-        self._taken = 0
+        self._taken, self.is_at_end = 0, False
         self._begin()  # an update may draw random numbers before it takes one
 
     def __len__(self) -> int:
@@ -342,6 +331,7 @@ class _MicroBatches(Sequence[Any]):
                 self._backend.sync()  # or XLA would build one huge graph
             self._begin()
         self._taken += 1
+        self.is_at_end = number in (-1, len(self) - 1) or self._taken % len(self) == 0
         return batch
 
     def _begin(self) -> None:

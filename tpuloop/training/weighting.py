@@ -43,11 +43,6 @@ class Weighting:
         parameters: Sequence[Tensor],
         scaler: torch.amp.GradScaler | None,
     ) -> None:
-        for parameter, divisor in self._divisors.items():  # the user has looked, and now adds more
-            if parameter.grad is not None:
-                parameter.grad.mul_(divisor)
-        self.reset()
-
         factor = self._factor(record)
         if record.weight is None and self._accumulate > 1:
             loss = loss / self._accumulate
@@ -79,6 +74,13 @@ class Weighting:
             if parameter.grad is not None and parameter not in self._divisors:
                 parameter.grad.div_(total)
                 self._divisors[parameter] = total
+
+    def undivide(self) -> None:
+        """So that more losses can be added."""
+        for parameter, divisor in self._divisors.items():
+            if parameter.grad is not None:
+                parameter.grad.mul_(divisor)
+        self.reset()
 
     def reset(self) -> None:
         self._divisors = {}

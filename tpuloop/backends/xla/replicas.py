@@ -26,6 +26,9 @@ class ReplicasInGraph(Replicated):
     def all_mean(self, tensor: Tensor) -> Tensor:
         return xm.all_reduce(xm.REDUCE_SUM, tensor, scale=1 / self.replicas)
 
+    def _all_sum(self, tensor: Tensor) -> Tensor:
+        return xm.all_reduce(xm.REDUCE_SUM, tensor)
+
     def _broadcast(self, tensor: Tensor) -> Tensor:
         device = self.device.torch_device
         # Every replica must run the same graph, so which one is first is data, not a branch.
@@ -45,6 +48,10 @@ class ReplicasOverHost(Replicated):
 
     def all_mean(self, tensor: Tensor) -> Tensor:
         return super().all_mean(self._on_host(tensor)).to(tensor.device)
+
+    def _all_sum(self, tensor: Tensor) -> Tensor:
+        on_host = tensor if tensor.is_cpu else self._on_host(tensor)
+        return super()._all_sum(on_host).to(tensor.device)
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
         return super()._broadcast(self._on_host(tensor)).to(tensor.device)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from tpuloop.backends.device import Device
 from tpuloop.backends.layout import Layout
@@ -21,6 +23,7 @@ from tpuloop.distributed.group import Group
 from tpuloop.trees import Packed
 
 _AXIS = "chips"
+_READS = Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.item, Tensor.__int__, Tensor.__float__
 # The tiles along each dimension, and then their chips: listed, or as a transposed range.
 _SHARDING = re.compile(r"{devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)")
 
@@ -84,6 +87,9 @@ class Spmd(Layout):
         chunks = on_host.chunk(self.chips)
         return torch.cat([chunks[chip] for chip in self._own_chips])
 
+    def quick_reads(self) -> contextlib.AbstractContextManager[object]:
+        return _ReadingShards() if self.group.size == 1 else contextlib.nullcontext()
+
     def check_batch(self, batch: Packed) -> None:
         if self.group.size > 1:
             pod.check_batch(self.group, batch)
@@ -125,6 +131,23 @@ class Spmd(Layout):
         full = _tile(shape, tiles.shape, [0] * len(shape)).shape
         sharding = xs.Mesh(tiles.flatten(), tiles.shape).get_op_sharding(tuple(range(len(shape))))
         return private.from_shards([_padded(part, full) for part in parts], sharding, shape)
+
+
+class _ReadingShards(TorchFunctionMode):
+    """XLA gathers a sharded tensor for the host with a program that it compiles at every read."""
+
+    def __torch_function__(self, call: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        to_host = call is Tensor.to and any(map(_is_host, (*args, *kwargs.values())))
+        if (to_host or call in _READS) and args[0].device.type == "xla":
+            if private.is_pending(args[0]):
+                torch_xla.sync(reset_scope=False)
+            args = *private.fetch([args[0]]), *args[1:]
+        return call(*args, **kwargs)
+
+
+def _is_host(value: Any) -> bool:
+    return isinstance(value, str | torch.device) and str(value) == "cpu"
 
 
 def _tiles(shape: Sequence[int], like: Tensor | str | None) -> np.ndarray | None:

@@ -28,6 +28,7 @@ from tpuloop.training.attributes.rebuild import Rebuild
 from tpuloop.values import ABSENT
 
 _LARGE = 2**24  # bytes, by which a value may grow before that is said
+_RECORD = 200  # bytes that each object takes in a manifest, at a guess
 _SMALL = 2**18  # bytes of a tensor that may be a setting
 
 
@@ -102,7 +103,9 @@ class Attributes:
             per_rank=True,
             about={
                 "first values": self._state.first_values[ATTRIBUTES],
-                "names": [name for name in dict.fromkeys(names) if name != "self"],
+                "names": [
+                    name for name in dict.fromkeys(names) if name not in ("self", "self.state")
+                ],
             },
             is_shared=lambda tensor: id(tensor) in shared,
         )
@@ -143,7 +146,8 @@ class Attributes:
             names = {**built.fields, **fields}
             own = {k for k in names if fields.get(k, ABSENT) is at_end.get(k, ABSENT)}
             new = {k: (built.fields if k in own else fields).get(k, ABSENT) for k in names}
-            if built.owner not in self._state.entries() and not isinstance(built.value, tuple):
+            is_states = built.owner in self._state.entries() or built.value is self._state
+            if not is_states and not isinstance(built.value, tuple):
                 set_fields(built.value, fields, {k: v for k, v in new.items() if v is not ABSENT})
 
     def _graph(self) -> Graph:
@@ -151,7 +155,8 @@ class Attributes:
         classes = [
             kind for kind in type(engine).__mro__[:-1] if kind.__module__ != "tpuloop.engine"
         ]
-        roots = self._state.entries() | {"self": engine, "self.config.params": engine.config.params}
+        roots = self._state.entries() | {"self.state": self._state, "self": engine}
+        roots["self.config.params"] = engine.config.params
         roots |= {f"class {kind.__name__}": kind for kind in reversed(classes)}
         roots |= {f"placed module {number}": each for number, each in enumerate(self._placed)}
         return Graph(roots, self._state, self._fixed, self._is_bulk)
@@ -207,11 +212,13 @@ class Attributes:
         if names := self._news([*foreign, *changes.lost]):
             self._console.say(
                 f"Checkpoints cannot hold {some(names, 10)}, so a resume finds "
-                f"{'them as they were' if len(names) > 1 else 'it as it was'} built."
+                f"{'them as they were' if len(names) > 1 else 'it as it was'} built. If training "
+                "depends on what changes there, keep that in numbers, arrays or an object with a "
+                "state_dict, made in setup(). If not, state.ignore() drops this line."
             )
         sizes = collections.Counter[str]()
         for path, record in changes.records.items():
-            sizes[changes.owners[path]] += _size(record)
+            sizes[changes.owners[path]] += _size(record) + _RECORD
         for name in self._news(k for k, size in sizes.items() if size > self._sizes[k] + _LARGE):
             self._console.say(
                 f"{name} has grown to {in_bytes(sizes[name])}, and every checkpoint holds it. If "

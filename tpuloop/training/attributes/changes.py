@@ -6,6 +6,8 @@ their keys. A field is a scalar, or a list of one path, which names an object.
 
 import collections
 import enum
+import functools
+import math
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,11 +15,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from tpuloop import values
+from tpuloop import redact, values
 from tpuloop.checkpoint.encoding import encode
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.errors import CheckpointError
-from tpuloop.training.attributes.graph import Graph, Node, path_to
+from tpuloop.training.attributes.graph import Graph, Node, has_attributes_too, path_to
 from tpuloop.values import ABSENT
 
 Record = dict[str, Any]
@@ -85,7 +87,7 @@ class Changes:
             if self._is_unchanged(item, old):
                 continue
             try:
-                changed[name] = [self._refer(name, node, 0), self._refer(item, node, 0)]
+                changed[name] = self._field(name, item, node, 0)
             except _CannotStore as error:
                 if isinstance(node.value, list | collections.deque):  # the other items would move
                     raise
@@ -106,6 +108,13 @@ class Changes:
         if values.is_scalar(item):
             return item is old or (values.is_scalar(old) and repr(item) == repr(old))
         return id(item) in self._origins and self._origins[id(item)].value is old
+
+    def _field(self, name: Any, item: Any, holder: Node, depth: int) -> list[Any]:
+        if isinstance(item, str) and (
+            redact.is_secret((str(name),), item) or redact.scrub(item) != item
+        ):
+            raise _CannotStore(item)
+        return [self._refer(name, holder, depth), self._refer(item, holder, depth)]
 
     def _refer(self, value: Any, holder: Node, depth: int) -> Any:
         if values.is_scalar(value):
@@ -136,6 +145,8 @@ class Changes:
         weight = self._now.weights.get(values.memory_of(value))
         if kind is Tensor and id(weight) in self._origins and value.is_set_to(weight):
             return {"view of": self._refer(weight, node, depth)}
+        if view := self._as_view(node, depth):
+            return view
         if depth > _DEEPEST or not (is_view or node.kind in ("fields", "contents")):
             raise _CannotStore(value)
         record = {} if node.kind == "fields" else self._contents(node, depth)
@@ -149,10 +160,45 @@ class Changes:
             record["type"] = _name(kind)
         if isinstance(value, np.random.Generator):
             record["type"] = _name(type(value.bit_generator))
+        if has_attributes_too(value):
+            record["attributes"] = self._all_fields(vars(value), node, depth)
+        if isinstance(value, collections.deque):
+            record["maxlen"] = value.maxlen
         return {"fields": self._all_fields(node.fields, node, depth)} | record
 
+    def _as_view(self, node: Node, depth: int) -> Record | None:
+        """A part of an array or a tensor that is saved too must stay a part of it."""
+        value = node.value
+        if node.kind != "contents" or type(value) not in (Tensor, np.ndarray) or 0 in value.shape:
+            return None
+        whole = self._wholes.get((values.memory_of(value), value.dtype))
+        if whole is None or whole is value:
+            return None
+        (start, end), (first, last) = _span(whole), _span(value)
+        if not start <= first < last <= end:
+            return None
+        if isinstance(value, Tensor):
+            place = [value.stride(), first - start]
+        else:
+            place = [value.strides, value.ctypes.data - start]
+        base = self._refer(whole, node, depth + 1)
+        return {"view of": base, "place": [tuple(value.shape), *place]}
+
+    @functools.cached_property
+    def _wholes(self) -> dict[tuple[int, Any], Any]:
+        """The largest contiguous array or tensor in each piece of memory."""
+        held = (each.value for each in self._now.nodes.values() if each.kind == "contents")
+        whole = [
+            each
+            for each in held
+            if (type(each) is Tensor and each.is_contiguous())
+            or (type(each) is np.ndarray and each.flags.c_contiguous)
+        ]
+        whole.sort(key=lambda each: math.prod(each.shape))
+        return {(values.memory_of(each), each.dtype): each for each in whole}
+
     def _all_fields(self, fields: Mapping[Any, Any], node: Node, depth: int) -> list[Any]:
-        return [[self._refer(each, node, depth + 1) for each in pair] for pair in fields.items()]
+        return [self._field(name, item, node, depth + 1) for name, item in fields.items()]
 
     def _contents(self, node: Node, depth: int) -> Record:
         value = node.value
@@ -196,6 +242,15 @@ def can_be_made(kind: type) -> bool:
     return is_named_tuple or issubclass(kind, enum.Enum) or values.is_record(kind)
 
 
+def _span(value: Any) -> tuple[int, int]:
+    """Where its values lie: in a tensor's storage, or for an array in bytes."""
+    is_tensor = isinstance(value, Tensor)
+    first, unit = (value.storage_offset(), 1) if is_tensor else (value.ctypes.data, value.itemsize)
+    strides = value.stride() if is_tensor else value.strides
+    reach = [(size - 1) * stride for size, stride in zip(value.shape, strides, strict=True)]
+    return first + sum(min(n, 0) for n in reach), first + sum(max(n, 0) for n in reach) + unit
+
+
 def _name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
@@ -206,7 +261,11 @@ def _is_alike(built: Node, now: Node) -> bool:
 
 
 def _can_stand_for(old: Node, new: Any) -> bool:
-    if type(old.value) is not type(new) or isinstance(new, tuple | frozenset):
+    if (
+        type(old.value) is not type(new)
+        or isinstance(new, tuple | frozenset)
+        or has_attributes_too(new)
+    ):
         return False
     if isinstance(new, Tensor | np.ndarray):
         return old.kind == "loaded" or (

@@ -26,6 +26,7 @@ _HOOK_TABLES = {name for name in vars(nn.Module()) if name.endswith(("hooks", "k
 _ON_OPTIMIZERS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "step"
 _ON_TENSORS = "_backward_hooks", "_post_accumulate_grad_hooks"
 _ON_SCHEDULES = "base_lrs", "warmup_steps", "decay", "final_factor", "total_steps", "decay_steps"
+_ON_STATE = {*vars(State()), *State.__annotations__}
 _THE_LOOPS = "_Engine__", "_compiled_call_impl"
 
 
@@ -72,10 +73,12 @@ class Graph:
             kind = self._kind(value)
             fields = self._fields(value, kind) if kind in ("fields", "contents", "loaded") else {}
             self.nodes[id(value)] = self.by_path[path] = Node(path, owner, value, kind, fields)
-            is_top = value is self._engine or isinstance(value, type)
+            is_top = value is self._engine or isinstance(value, type | State)
             for number, (key, item) in enumerate(fields.items()):
                 inner = path_to(path, value, key, number)
                 queue.append((inner, inner if is_top else owner, item))
+            if kind in ("fields", "contents") and has_attributes_too(value):
+                queue.append((f"{path}.__dict__", owner, vars(value)))
 
     def is_weight(self, value: Any) -> bool:
         """Whether it is a tensor that State saves, or a view of one."""
@@ -83,6 +86,8 @@ class Graph:
 
     def _kind(self, value: Any) -> Kind:
         kind = type(value)
+        if value is self._state:
+            return "fields"
         if value is self._engine or (
             isinstance(value, type) and value in type(self._engine).__mro__
         ):
@@ -112,10 +117,18 @@ class Graph:
 
     def _fields(self, value: Any, kind: Kind) -> Fields:
         if isinstance(value, Tensor):
+            is_parameter = isinstance(value, nn.Parameter)
             hooks = {name: getattr(value, name) for name in _ON_TENSORS if getattr(value, name)}
-            return {"requires_grad": value.is_leaf and value.requires_grad} | hooks
+            grad = {"grad": value.grad} if kind == "contents" and _has_grad(value) else {}
+            own = {k: v for k, v in vars(value).items() if k[0] != "_"} if is_parameter else {}
+            return {"requires_grad": value.is_leaf and value.requires_grad} | hooks | grad | own
         if isinstance(value, Optimizer):
-            return {name: vars(value)[name] for name in _ON_OPTIMIZERS if vars(value).get(name)}
+            own = {k: v for k, v in vars(value).items() if k[0] != "_" and values.is_scalar(v)}
+            return own | {
+                k: vars(value)[k] for k in _ON_OPTIMIZERS if _is_users(vars(value).get(k))
+            }
+        if value is self._state:
+            return {name: item for name, item in vars(value).items() if name not in _ON_STATE}
         if isinstance(value, WarmupDecay):
             return {name: getattr(value, name) for name in _ON_SCHEDULES}
         if kind != "fields":
@@ -135,6 +148,21 @@ class Graph:
             for name in value._parameters:  # weight_norm and the like compute `weight` from these
                 found.pop(name.removesuffix("_orig").removesuffix("_v"), None)
         return {name: item for name, item in found.items() if not str(name).startswith(_THE_LOOPS)}
+
+
+def has_attributes_too(value: Any) -> bool:
+    """Whether it is a container of a class of the user's, which may have more than its items."""
+    is_users = isinstance(value, values.CONTAINERS) and values.is_users(type(value).__module__)
+    return is_users and bool(type(value).__dictoffset__) and vars(value) is not value
+
+
+def _has_grad(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None
+
+
+def _is_users(hook: Any) -> bool:
+    """A scheduler wraps its optimizer's `step`, to count the calls."""
+    return bool(hook) and not hasattr(hook, "_wrapped_by_lr_sched")
 
 
 def path_to(path: str, holder: Any, key: Any, number: int) -> str:

@@ -1,5 +1,6 @@
 """Apply the records of changes.py to the objects that a launch has built."""
 
+import collections
 import copy
 import enum
 import functools
@@ -53,12 +54,14 @@ class Rebuild:
         if obj is not ABSENT and not isinstance(obj, tuple | frozenset | enum.Enum):
             obj = self._made[path] = self._load(obj, node, record)
             self._fill(obj, node, record)
+            for name, field in record.get("attributes", []):
+                if (value := self._resolve(field)) is not ABSENT:
+                    vars(obj)[name] = value
         return obj
 
     def _new(self, path: str, record: Record) -> Any:
         if "view of" in record:
-            weight = self._resolve(record["view of"])
-            return weight.detach() if isinstance(weight, Tensor) else ABSENT
+            return _view(self._resolve(record["view of"]), record.get("place"))
         if "method" in record:
             owner = self._resolve(record["of"])
             is_method = isinstance(getattr(type(owner), record["method"], None), types.FunctionType)
@@ -84,6 +87,8 @@ class Rebuild:
         obj = (kind if issubclass(kind, types.SimpleNamespace) else base).__new__(kind)
         if isinstance(obj, nn.Module):
             nn.Module.__init__(obj)
+        if isinstance(obj, collections.deque):
+            collections.deque.__init__(obj, (), record.get("maxlen"))
         return obj
 
     def _find_class(self, name: str) -> Any:
@@ -134,6 +139,16 @@ class Rebuild:
     def _successor(self, value: Any) -> Any:
         node = self._built.nodes.get(id(value))
         return self._object(node.path) if node and self._is_copied(value) else value
+
+
+def _view(base: Any, place: list[Any] | None) -> Any:
+    """`place` has the shape, the strides and the offset, unless it is a view of the whole."""
+    if place is None or not isinstance(base, Tensor | np.ndarray):
+        return base.detach() if isinstance(base, Tensor) else ABSENT
+    shape, strides, offset = place
+    if isinstance(base, Tensor):
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
+    return np.ndarray(shape, base.dtype, base, offset, strides)
 
 
 def _overwritten(built: Any, saved: Any) -> Any:

@@ -209,7 +209,7 @@ def _doubt(known: _Known, why: str) -> Error:
     return Error(
         f"train.compile: the step is no longer the one that was being replayed: {why}. Steps "
         f"{known.checked_step + 1} to {known.unconfirmed[1]} are in doubt, and no checkpoint holds "
-        "them. The step depends on something that replay cannot compare, such as a file, or "
-        "a global container that the step itself changes. Keep that on the engine, or set "
-        "train.compile=false, and launch again."
+        "them. The step depends on something that replay cannot compare, such as a file, a "
+        "DataFrame, or a global container that the step itself changes. Keep that on the engine "
+        "as numbers, arrays or tensors, or set train.compile=false, and launch again."
     )

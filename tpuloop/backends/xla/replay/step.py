@@ -152,11 +152,12 @@ class ReplayedUpdate:
         for taken, batch in enumerate(micro_batches):
             add = functools.partial(self._add_to_sums, taken)
             scalars, with_gradients = self._run("micro-batch", add, batch, taken)
-            losses += scalars.losses
-            logged |= scalars.logged
+            # What the last one logged after its backward goes with this one's loss, as in a trace.
+            losses += [e._replace(logged=logged | (e.logged or {})) for e in scalars.losses]
+            logged = scalars.logged
             used |= with_gradients
         needed = ["loss"] if self._skipper else []
-        records = [each._replace(values={k: each.values[k] for k in needed}) for each in losses]
+        records = [e._replace(values={k: e.values[k] for k in needed}, logged=None) for e in losses]
         step = functools.partial(self._step_from_sums, sorted(used))
         scalars, _ = self._run(("update", *sorted(used)), step, pack((records, buffers)))
         return scalars._replace(losses=losses, logged=logged | scalars.logged)
