@@ -245,7 +245,7 @@ def test_a_signal_outlives_a_break_from_steps(number):
             break
 
     result = Child(work).wait()
-    assert result.code == 128 + number and f"left after {number.name}" in result.err
+    assert result.code == 128 + number and tpuloop.load("run")["step"] == 1
 
 
 @pytest.mark.core

@@ -24,7 +24,7 @@ def test_the_rate_holds_until_the_last_decay_steps_and_follows_a_longer_run():
     fit("run_dir=straight", scheduler=HOLD)
     assert_same_run("run", "straight")
     with pytest.raises(tpuloop.ConfigError, match="decay_steps should be a whole number"):
-        fit("run_dir=bad", "scheduler.decay_steps=0.2")
+        fit("run_dir=bad", "scheduler.decay_steps=2.5")
 
 
 NEW_DATA = {"seed": 5, "data__train__length": 24, "data__shuffle": False}

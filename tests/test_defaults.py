@@ -31,6 +31,8 @@ class Backbone(jobs.Job):
     def after_step(self):
         if self.state.step == self.config.params.get("thaw"):
             self.state.model.requires_grad_(True)
+            if self.config.params.get("fixed_norm"):
+                self.state.model[0][1].eval()
         super().after_step()
 
 
@@ -55,6 +57,12 @@ def test_a_part_that_starts_to_train_goes_into_train_mode_also_across_resumes(mo
         Backbone(values).fit()
     assert batches_seen() == 7 and rows() == rows("straight")
     assert_same(tpuloop.load("straight")["model"], tpuloop.load("run")["model"])
+
+
+@core
+def test_the_hook_that_thaws_a_part_may_keep_some_of_it_in_eval_mode():
+    model = Backbone(config(engine=None, params={"thaw": 5, "fixed_norm": True})).fit().model
+    assert batches_seen() == 0 and [each.training for each in model[0]] == [True, False, True]
 
 
 @core
@@ -278,12 +286,22 @@ def test_a_small_tensor_is_logged_as_a_list_and_comes_back():
 @core
 def test_predict_can_use_the_best_checkpoint():
     engine = tpuloop.Engine(config(eval={"every_steps": 2, "best": "eval/loss", "mode": "max"}))
-    engine.fit()
+    state = engine.fit()
     data, best = jobs.Points(11, noise=0), jobs.Net().eval()
     best.load_state_dict(tpuloop.load("run", "best")["model"])
-    got = engine.predict(data, lambda batch: engine.state.model(batch[0]), step="best")["output"]
-    assert engine.state.step == 2
+    got = engine.predict(data, lambda batch: state.model(batch[0]), step="best")["output"]
+    assert (engine.state.step, state.step) == (2, 12)
     assert_same(got, best(torch.stack([data[n][0] for n in range(11)])).detach(), rtol=0, atol=1e-6)
+
+
+@core
+def test_an_engine_that_is_training_loads_no_checkpoint():
+    engine, seen = tpuloop.Engine(config(checkpoint__every_steps=2)), []
+    for state in engine.steps():
+        seen.append(state.step)
+        with pytest.raises(tpuloop.Error, match="this engine is training"):
+            engine.predict(jobs.Points(3), step="latest")
+    assert seen == list(range(1, 13))
 
 
 @pytest.mark.parametrize("harm", ["delete", "change"])

@@ -27,9 +27,13 @@ def whole(dataset):
 
 class Scores(tpuloop.Engine):
     def metrics(self, batch):
-        assert len(batch[0]) == 4  # the last batch too
         probability = self.state.model(batch[0]).softmax(1)
-        return {**super().metrics(batch), "p": probability, "y": batch[1], "tag": ["x"] * 4}
+        return {
+            **super().metrics(batch),
+            "p": probability,
+            "y": batch[1],
+            "tag": ["x"] * len(batch[0]),
+        }
 
     def summarize(self, values):
         assert values["tag"] == ["x"] * 11
@@ -37,7 +41,7 @@ class Scores(tpuloop.Engine):
         return {**super().summarize(values), "auc": auc}
 
 
-def test_each_example_counts_once_in_batches_of_one_shape(device):
+def test_each_example_counts_once(device):
     def run(device):
         engine = Scores(config(device=device, engine=None, eval__batch_size=4, train__steps=3))
         return engine.fit().metrics, engine.predict(jobs.Points(7, noise=0.0))["p"]
@@ -116,6 +120,7 @@ def named_points(length):
 def own_loss_job(kind, examples):
     return {
         "run_dir": kind,
+        "engine": None,
         "model": {"_target_": "test_eval.OwnLoss", "kind": kind},
         "data__train": {"_target_": "test_eval.named_points", "length": 8},
         "data__eval": {"_target_": "test_eval.named_points", "length": examples},
@@ -179,10 +184,10 @@ def test_numbers_in_any_form_reach_the_means(capsys):
             "list": n.tolist(),
             "tensors": list(n),
             "numpy": [np.float32(each) for each in n],
-            "widths": n[:, None].expand(4, int(n[0]) + 1),
+            "widths": n[:, None].expand(len(n), int(n[0]) + 1),
             "ragged": [[each] * (int(each) + 1) for each in n.tolist()],
             "some": [each if each % 2 else None for each in n.tolist()],
-            "text": np.array(["a"] * 4),
+            "text": np.array(["a"] * len(n)),
         }
 
     expected = dict.fromkeys(["list", "tensors", "numpy", "widths", "ragged", "some"], 5.0)
@@ -192,7 +197,7 @@ def test_numbers_in_any_form_reach_the_means(capsys):
 
 def test_a_weight_may_be_a_column_a_list_or_one_for_each_token():
     def by_token(n):
-        places = torch.arange(int(n.max()) + 1.0).expand(4, -1)
+        places = torch.arange(int(n.max()) + 1.0).expand(len(n), -1)
         return {"row": n, "token": places, "weight": places < n[:, None]}
 
     by_row = sum(n * n for n in range(11)) / 55
@@ -208,12 +213,12 @@ def test_a_weight_may_be_a_column_a_list_or_one_for_each_token():
 
 
 def test_metrics_that_would_be_misread_are_named(capsys):
-    evaluated(lambda n: {"noisy": n + torch.rand(4)}, "a")
-    assert "warning" not in capsys.readouterr().err
-    found = evaluated(lambda n: {"by_class": (n.long() % 4).bincount(minlength=4), "examples": n})
-    said = capsys.readouterr().err
-    assert "'by_class' differs between copies" in said
-    assert found["examples"] == 11 and "replaces your metric of that name" in said
+    with pytest.raises(Error, match="'by_class' needs a value or a row for each of the batch's 3"):
+        evaluated(lambda n: {"by_class": (n.long() % 4).bincount(minlength=4)}, "a")
+    found = evaluated(lambda n: {"examples": n})
+    assert (
+        found["examples"] == 11 and "replaces your metric of that name" in capsys.readouterr().err
+    )
 
 
 def test_summarize_runs_in_eval_mode():
@@ -241,14 +246,18 @@ class Breaks(jobs.Job):
         return super().metrics(batch)
 
     def summarize(self, values):
-        return None if self.breaks("none") else {"all": values["loss"] if self.breaks("row") else 0}
+        return (
+            None
+            if self.breaks("none")
+            else {"all": torch.ones(10_001) if self.breaks("row") else 0}
+        )
 
 
 BREAKS = {
     "metrics": (ZeroDivisionError, "the hook broke"),
     "data": (Error, "this sample is unreadable"),
     "none": (Error, "summarize.. should return"),
-    "row": (Error, "one number for each name, but 'all' is"),
+    "row": (Error, "10,000 numbers for each name, but 'all' is"),
 }
 
 

@@ -224,7 +224,7 @@ class StartsAgain(OwnUpdate):
 
     def update(self, batches):
         for _ in range(2):
-            self.state.optimizer.zero_grad()
+            self.state.optimizer.zero_grad(set_to_none=self.state.step != 1)
             for batch in batches:
                 self.backward(self.loss(batch))
         self.optimizer_step(self.state.optimizer)
@@ -434,6 +434,10 @@ class LogsAfterwards(Logs):
         self.optimizer_step(self.state.optimizer)
 
 
+class LogsFirst(Logs):
+    update = AllLossesFirst.update
+
+
 def test_a_logged_value_is_the_mean_that_the_loss_is(device):
     def run(device):
         split = f"device={device}", "train.accumulate=2", "train.steps=2"
@@ -442,7 +446,13 @@ def test_a_logged_value_is_the_mean_that_the_loss_is(device):
         )
 
     afterwards, default = on(device, run)
-    for run_dir, name in [(afterwards, "afterwards"), (afterwards, "inside"), (default, "inside")]:
+    first = train(LogsFirst, "train.accumulate=2", "train.steps=2")
+    for run_dir, name in [
+        (afterwards, "afterwards"),
+        (afterwards, "inside"),
+        (default, "inside"),
+        (first, "inside"),
+    ]:
         logged = [row[f"train/{name}"] for row in rows(run_dir)]
         assert logged == pytest.approx(plain()[1][:2], abs=1e-6)
         assert {row["train/later"] for row in rows(run_dir)} == {2.0}

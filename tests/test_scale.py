@@ -67,10 +67,10 @@ def test_training_goes_on_without_its_early_rows_and_says_so(short_segments, cap
     assert "warning" not in capsys.readouterr().err
     shutil.copytree(checkpoints()[-1], "copy")
     train(24, "run_dir=other", "resume_from=copy")
-    assert "the early rows of metrics.jsonl are left out" in capsys.readouterr().err
+    assert "early rows of metrics.jsonl are left out" in capsys.readouterr().err
     assert_same(tpuloop.load("other"), tpuloop.load("straight"))
     assert main(["inspect", "run"]) == 0 and "warning" not in capsys.readouterr().err
-    assert main(["inspect", "copy"]) == 0 and "early rows" in capsys.readouterr().err
+    assert main(["inspect", "copy"]) == 0 and "early rows" in capsys.readouterr().out
     Path("run/metrics.jsonl").unlink()
     train(24)
     assert rows() == rows("straight")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import time
 import weakref
@@ -82,7 +83,8 @@ class Engine:
                         if policy.is_due(config.checkpoint, state):
                             runner.confirm()  # before the hook changes what the step has read
                         backend.seed(Purpose.AFTER_STEP, state.step)
-                        self.after_step()
+                        with self.__modes.listening():
+                            self.after_step()
                         self.__after_user_code()
                     elif runner.needs_sync:
                         backend.sync()  # XLA runs the step here
@@ -259,6 +261,7 @@ class Engine:
         It loads the checkpoint of `step`, as `evaluate` does, or before `fit` the last one. Every
         rank must call it.
         """
+        earlier = self.state
         if self.__feed is None or step is not None:
             self.__load(step)
             self.__checkpointer.say_what_is_scored(self.state)
@@ -269,7 +272,7 @@ class Engine:
         feed = build.open_feed("dataset", dataset, options)
         feed.finish_building(self.state, self)
         self.__console.announce_compile("the eval")
-        with self.__watchdog:
+        with self.__watchdog, _standing_for(earlier, self.state):
             return self.__new_evaluator(feed, fn).collect(self.state)
 
     def evaluate(self, step: int | str = "latest") -> dict[str, Any]:
@@ -487,7 +490,12 @@ class Engine:
 
     def __load(self, scored: int | str | None = None) -> None:
         """Take the last checkpoint's state, or that of the one to score, only to look at it."""
-        config = self.config
+        config, live = self.config, self.__live and self.__live()
+        if live and inspect.getgeneratorstate(live) in (inspect.GEN_RUNNING, inspect.GEN_SUSPENDED):
+            raise Error(
+                "this engine is training, so it cannot load a checkpoint in place of its state. Do "
+                "that after fit(), after steps() has ended or is closed, or with a second Engine."
+            )
         if launch.needs_processes(config):  # the devices belong to the ranks
             train = config.train.model_copy(update={"precision": "fp32"})
             config = config.model_copy(update={"device": "cpu", "train": train})
@@ -570,7 +578,8 @@ class Engine:
             data = [part for each in feeds for part in (each.dataset, each.options.collate)]
             attributes = Attributes(self, state, backend, self.__console, data)
             backend.seed(Purpose.SETUP)
-            self.setup()
+            with builder.modes.listening():
+                self.setup()
             if stepper.skipper:
                 stepper.skipper.track()
         backend.sync(state.tensors)
@@ -617,6 +626,16 @@ class Engine:
 
 def _overrides(engine: Engine, hook: str) -> bool:
     return getattr(getattr(engine, hook), "__func__", None) is not getattr(Engine, hook)
+
+
+@contextlib.contextmanager
+def _standing_for(earlier: State, now: State) -> Iterator[None]:
+    """A function may hold the State that fit() returned, and means the one that is scored."""
+    own, earlier.__dict__ = vars(earlier), vars(now)
+    try:
+        yield
+    finally:
+        earlier.__dict__ = own
 
 
 @contextlib.contextmanager

@@ -6,7 +6,10 @@ from typing import Any
 
 WITHHELD = "<withheld>"
 
-_ENDINGS = "password|secret|(api|access)_key|(hf|access|auth|session)_token"
+_ENDINGS = (
+    "password|secret|apikey|(api|access|secret|account|private)_key"
+    "|(hf|access|auth|session|api|sas|github)_token"
+)
 _KEY = re.compile(rf"token|authorization|.*({_ENDINGS})", re.IGNORECASE)
 _SIGNING = rf"token|sig|x-(?:amz|goog)-[\w-]+|[\w-]*(?:signature|{_ENDINGS})"
 _IN_URL = (
@@ -22,7 +25,7 @@ Path = tuple[str, ...]
 
 def remember(config: Any) -> None:
     """From now on `scrub` knows this config's secrets, wherever they stand."""
-    _known.update(_secrets(config))
+    _known.update(form for each in _secrets(config) for form in (each, repr(each)[1:-1]))
 
 
 def withhold(config: Any) -> Any:

@@ -40,6 +40,10 @@ class WarmupDecay(LRScheduler):
     ) -> None:
         if decay not in ("cosine", "linear"):
             raise ValueError(f"decay should be cosine or linear, not {decay!r}")
+        if isinstance(warmup_steps, str) or isinstance(decay_steps, str):
+            raise ValueError(
+                "warmup_steps and decay_steps are numbers: steps, or a share such as 0.1"
+            )
         if warmup_steps < 0 or not 0 <= final_factor <= 1 or (total_steps or 1) < 1:
             raise ValueError("steps cannot be negative, and final_factor should be from 0 to 1")
         if decay_steps is not None and not (

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,13 +134,14 @@ class Device:
 
 
 def _matmul_precision() -> str:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch 2.9 calls this way deprecated
-            return torch.get_float32_matmul_precision()
-    except RuntimeError:  # it was set for each back end, as torch allows from 2.9 on
-        cuda, cpu = torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul")  # noqa: B009
-        return f"{cuda.fp32_precision} on CUDA and {cpu.fp32_precision} on the CPU"
+    """From 2.9 on, torch has one for each back end, and warns or raises at the older call."""
+    if torch.__version__ < "2.9":
+        return torch.get_float32_matmul_precision()
+    backends: Any = torch.backends
+    cuda, cpu = (each.matmul.fp32_precision for each in (backends.cuda, backends.mkldnn))
+    names = {("none", "none"): "highest", ("tf32", "tf32"): "high", ("tf32", "bf16"): "medium"}
+    key = cuda.replace("ieee", "none"), cpu.replace("ieee", "none")
+    return names.get(key, f"{cuda} on CUDA and {cpu} on the CPU")
 
 
 def open_device(kind: str, index: int) -> Device:

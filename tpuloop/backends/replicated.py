@@ -28,7 +28,7 @@ class Replicated(Layout):
         self.replica = group.rank
         self.replicas = self.chips = group.size
         self.description = f", {group.size} processes"
-        self._lockstep = Lockstep()
+        self.lockstep = Lockstep()
 
     def place(self, module: nn.Module) -> None:
         equalize(module, self.group)
@@ -51,7 +51,7 @@ class Replicated(Layout):
                     parameter.grad = grad.copy_(mean)
 
     def end_passes(self) -> None:
-        self._lockstep.finish()
+        self.lockstep.finish()
 
     def all_mean(self, tensor: Tensor) -> Tensor:
         return self._all_sum(tensor).div_(self.replicas)
@@ -60,7 +60,7 @@ class Replicated(Layout):
     def all_gather(self, tensor: Tensor, rows: int) -> Tensor:
         """As a sum with zeros, which is exact, takes any counts, and is its own derivative."""
         kind = list(tensor.shape[1:]), tensor.dtype
-        counts, kinds = zip(*self._lockstep.all_gather((rows, kind)), strict=True)
+        counts, kinds = zip(*self.lockstep.all_gather((rows, kind)), strict=True)
         if other := next((each for each in kinds if each != kind), None):
             raise Error(f"all_gather() needs rows of one shape and type, not {kind} and {other}")
         first, is_uneven = sum(counts[: self.replica]), len(set(counts)) > 1

@@ -85,7 +85,7 @@ class Sharded(Replicated):
             fully_shard(unit, mesh=self._mesh, ignored_params=scalars)
             if self.device.type == "cpu" and torch.__version__ < "2.9":
                 unit.set_force_sum_reduction_for_comms(True)  # its gloo sums when asked to average
-            self._lockstep.add(names.get(unit, type(module).__name__), unit)
+            self.lockstep.add(names.get(unit, type(module).__name__), unit)
         for scalar in scalars:
             scalar.data = scalar.data.to(self.device.torch_device)
 
@@ -128,14 +128,14 @@ class Sharded(Replicated):
         loss.backward()
 
     def leaves(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-        return [p for p in parameters if not isinstance(p, DTensor)] + self._lockstep.gathered()
+        return [p for p in parameters if not isinstance(p, DTensor)] + self.lockstep.gathered()
 
     def release(self) -> None:
         for unit in self._units:
             unit.reshard()
 
     def reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        if any(whole.grad is not None for whole in self._lockstep.gathered()):
+        if any(whole.grad is not None for whole in self.lockstep.gathered()):
             raise Error(
                 "with parallel.shard, loss.backward() leaves gradients that no shard gets: "
                 "call self.backward(loss)"

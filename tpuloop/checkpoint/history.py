@@ -66,7 +66,8 @@ def problem_of(checkpoint: Checkpoint) -> str | None:
     return (
         f"The history of the metrics, in {storage.url(HISTORY)}, "
         + (f"has a damaged file: {some(damaged)}." if damaged else "lacks a file, or is damaged.")
-        + f" If the run's {METRICS} is whole, delete that folder, and the next save makes it again."
+        + f" It has the early rows of {METRICS}. If the run's own is whole, delete that folder, "
+        "and the next save makes it again."
     )
 
 

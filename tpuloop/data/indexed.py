@@ -70,7 +70,8 @@ class TrainSource(Source):
             try:
                 return self.dataset[indices[number]]
             except Exception:
-                raise failure(f"the dataset raised at index {indices[number]}") from None
+                where = f"index {indices[number]}" + " of an eval" * isinstance(self, EvalSource)
+                raise failure(f"the dataset raised at {where}") from None
 
         with self.generators.borrowed():
             return self._seeder.make(sample, range(len(indices)), seeds)

@@ -105,7 +105,7 @@ class Builder:
         state = self._state
         self._backend.seed(Purpose.BUILD_MODEL)
         state.model = _expect("model", build(), nn.Module)
-        self.modes = Modes(state)
+        self.modes = Modes(state, self._console.say)
         state.first_values["model"] = entries.first_values(state.model, self._backend)
         recompute_blocks(state.model, self._config.train.recompute, self._backend.device.type)
         start = ModelStart(self._config, state, self._backend, self._console.say, self._saved)
@@ -146,7 +146,7 @@ class Builder:
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""
         state, group = self._state, self._backend.group
-        self.modes.follow()  # a second optimizer may train a part
+        self.modes.keep()  # setup() may have frozen a part, or given one an optimizer
         for name, obj in state.entries().items():
             state.arguments.setdefault(name, arguments_of(obj))
             if name not in state.first_values:

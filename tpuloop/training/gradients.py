@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop.backends.layout import Layout
+from tpuloop.backends.layout import Layout, gradients
 from tpuloop.errors import Error
 from tpuloop.state import State, parameters_of
 from tpuloop.training.scalars import LossRecord
@@ -47,10 +47,11 @@ class Gradients:
         self.finished: dict[Tensor, None] = {}  # the parameters whose gradients are true
         # On the CPU: each gradient before it was finished, and after. Undoing then changes no bit.
         self._copies: dict[Tensor, tuple[Tensor | None, Tensor]] = {}
+        self._versions: list[tuple[int, int]] = []  # of the gradients, as they were finished
 
     def reopen(self) -> None:
         """Before a backward pass."""
-        if self.has_stepped or (self.finished and not _any_gradient(self._state.parameters)):
+        if self.has_stepped or (self.finished and self._are_cleared()):
             self.end_round()
         self._undo()
 
@@ -102,13 +103,13 @@ class Gradients:
         flags = [wants_finish, self._weighting.applies(losses), any(has_weights)]
         flags.append(not all(has_weights))
         if self._layout.replicas == 1:
-            return _Agreement._make([*flags, bool(self.finished)]), []
+            return _Agreement(*[*flags, bool(self.finished)]), []
         self._layout.end_passes()
         flags.append(not wants_finish and not all(map(self._is_unedited, self.finished)))
         number = [None, *self._state.optimizers.values()].index(optimizer)
         used = [_any_gradient(each) for each in self._groups()]
         last, minus_first, *rest = self._layout.group.all_max([number, -number, *flags, *used])
-        agreed = _Agreement._make(map(bool, rest[: len(flags)]))
+        agreed = _Agreement(*map(bool, rest[: len(flags)]))
         if last != -minus_first and not agreed.wants_finish:
             raise Error(
                 "the ranks do not make the same calls to optimizer_step(). All must, since it "
@@ -143,7 +144,20 @@ class Gradients:
             scale = self._scaler.scale(torch.ones((), device=layout.device.torch_device))
             for grad in (p.grad for p in parameters if p.grad is not None):
                 grad.div_(scale)
+        self._versions = versions(parameters)
         self._copies = {p: (raw[p], p.grad.clone()) for p in raw if p.grad is not None}
+
+    def _are_cleared(self) -> bool:
+        """Whether the user has dropped the finished gradients. Zeros matter only with weights."""
+        parameters = list(self.finished)
+        if not _any_gradient(parameters):
+            return True
+        is_edited = versions(parameters) != self._versions or not all(
+            map(self._is_unedited, self._copies)
+        )
+        if not (is_edited and self._weighting.applies(self._losses())):
+            return False
+        return self._layout.device.read_flag(self._layout.grad_norm(parameters) == 0)
 
     def _undo(self) -> None:
         """A mean over the ranks may stay as it is: the mean of its copies is the same."""
@@ -164,6 +178,11 @@ class Gradients:
             return parameter.grad is None and parameter not in self._copies
         now, then = (_values(each) for each in (parameter.grad, self._copies[parameter][1]))
         return torch.equal(now, then)
+
+
+def versions(parameters: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """They differ once a gradient has been replaced or changed."""
+    return [(id(grad), grad._version) for grad in gradients(parameters)]
 
 
 def _any_gradient(parameters: Sequence[Tensor]) -> bool:

@@ -31,6 +31,7 @@ class Scalars(NamedTuple):
     losses: list[LossRecord]
     logged: dict[str, Any]  # through Engine.log, since the last loss
     facts: dict[str, Any]  # the gradient norms, and whether the step was skipped
+    set_aside: list[dict[str, Any]]  # what was logged for micro-batches before the first backward
 
 
 def scalar(name: str, value: Any) -> Any:
@@ -76,6 +77,7 @@ def combine(
     from_loss, values["lr"] = values.get("lr", rate), rate
     clash("lr", from_loss, "the optimizer's rate replaces the one from loss()")
     tables = [*(record.logged or {} for record in records), *(each.logged for each in ranks)]
+    tables += [table for each in ranks for table in each.set_aside]
     for name in dict.fromkeys(name for table in tables for name in table):
         logged = _mean([pair for scalars in ranks for pair in _logged(scalars, name)])
         if name == "loss" and records:  # or it could hide that training has diverged
@@ -113,7 +115,11 @@ def _logged(scalars: Scalars, name: str) -> list[tuple[float, float]]:
     """One rank's values of a name, each with the weight of its loss."""
     losses = [each for each in scalars.losses if name in (each.logged or ())]
     values = [each.logged[name] for each in losses]
-    if name in scalars.logged:  # it was logged after each backward, or once for the whole step
+    if early := [table[name] for table in scalars.set_aside if name in table]:
+        values = [*early, scalars.logged[name]] if name in scalars.logged else early
+        if len(values) != len(losses := scalars.losses):
+            return [(value, 1 / len(values)) for value in values]
+    elif name in scalars.logged:  # it was logged after each backward, or once for the whole step
         values, losses = [*values, scalars.logged[name]], scalars.losses
         if len(values) != len(losses) or len(values) == 1:
             return [(values[-1], 1.0)]

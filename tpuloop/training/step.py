@@ -19,7 +19,7 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT
 from tpuloop.state import State, parameters_of
-from tpuloop.training.gradients import MIXED, Gradients
+from tpuloop.training.gradients import MIXED, Gradients, versions
 from tpuloop.training.health import Health, Vitals
 from tpuloop.training.scalars import Loss, LossRecord, Scalars, combine, scalar, split_loss
 from tpuloop.training.skip import Skipper
@@ -52,7 +52,7 @@ class Stepper:
         self._weighting = Weighting(backend.layout, config.accumulate, hooks.is_default)
         fp16 = config.precision == "fp16"
         self.scaler = torch.amp.GradScaler(backend.device.type) if fp16 else None
-        self.scalars = Scalars([], {}, {})  # of the latest step
+        self.scalars = Scalars([], {}, {}, [])  # of the latest step
         self.skipper = config.skip and Skipper(config.skip == "spikes", state, backend.layout)
         self._selects = False
         self._health, self._unread = Health(state, fp16, samples, warn), list[Vitals]()
@@ -122,8 +122,10 @@ class Stepper:
         scored = [self._scored.pop(mean) for mean in means]
         if record.weight is None and scored:
             record = record._replace(share=self._weighting.share(scored))
-        self.scalars.losses.append(record._replace(logged=dict(logged)) if logged else record)
-        logged.clear()
+        if logged and not self.scalars.set_aside:
+            record = record._replace(logged=dict(logged))
+            logged.clear()
+        self.scalars.losses.append(record)
         if is_foreign:
             self._warn_of_foreign_gradients()
         with self.autocast(enabled=False):
@@ -131,7 +133,7 @@ class Stepper:
             if self._batches and self._batches.is_at_end:
                 gradients.finish()
             elif self._batches:
-                self._versions = self._gradient_versions()
+                self._versions = versions(self._state.parameters)
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._state.optimizers.values():
@@ -190,7 +192,7 @@ class Stepper:
         `step_optimizer` stands in for `optimizer.step()` meanwhile. If it `selects`, it gets a
         step that is to be skipped too, and has the device keep the old values.
         """
-        self.scalars, self._gradients.round, self._scored = Scalars([], {}, {}), 0, {}
+        self.scalars, self._gradients.round, self._scored = Scalars([], {}, {}, []), 0, {}
         self._step_optimizer, self._selects = step_optimizer, selects
         with self.autocast():
             result = work()
@@ -220,7 +222,14 @@ class Stepper:
         self.scalars, self._is_open = kept
 
     def micro_batches(self, batches: list[Any], seed: Callable[[int], None]) -> Sequence[Any]:
-        seeded = _MicroBatches(batches, self._backend, seed)
+        def begin(taken: int) -> None:
+            scalars = self.scalars
+            if len(scalars.losses) == 0 < taken and scalars.logged:
+                scalars.set_aside.append(dict(scalars.logged))
+                scalars.logged.clear()
+            seed(taken)
+
+        seeded = _MicroBatches(batches, self._backend, begin)
         self._batches = None if self.hooks.is_default else seeded
         return seeded
 
@@ -273,15 +282,11 @@ class Stepper:
 
     # An update of the user's that calls torch's own backward() or step()
 
-    def _gradient_versions(self) -> list[Any]:
-        grads = (parameter.grad for parameter in self._state.parameters)
-        return [(id(grad), grad._version) for grad in grads if grad is not None]
-
     def _has_foreign_gradients(self) -> bool:
         """Whether something else has added to gradients that are not finished."""
         if not self._batches or self._gradients.finished:
             return False
-        return self._gradient_versions() not in ([], self._versions)
+        return versions(self._state.parameters) not in ([], self._versions)
 
     def _warn_of_foreign_gradients(self) -> None:
         if self.scaler or self._weighting.applies(self._this_round()):
