@@ -20,6 +20,7 @@ import tpuloop
 from tpuloop.cli import main
 
 RELEASE = "69fef32b7bb03e0d71f74b2f59082b872ab3178a"
+RELEASE_0_2 = "930c5427440818839ee09241937973c629be997c"
 FIXTURES = TESTS / "fixtures/released-0.1.0"
 STOPPED_AT = 3
 FROM_XLA = ["xla", "xla-compiled", "xla-compiled-accumulated"]
@@ -47,14 +48,18 @@ def copy(name, parent):
     return shutil.copytree(FIXTURES / name, Path(parent, name).absolute())
 
 
-def launch(folders, device, package=None):
-    """In a child: train each folder to its end, with the tpuloop in `package` if one is given."""
-    if device == "cpu":
-        sys.modules["torch_xla"] = None
+def use(package):
     if package:
         for module in [name for name in sys.modules if name.partition(".")[0] == "tpuloop"]:
             del sys.modules[module]
         sys.path.insert(0, str(package))
+
+
+def launch(folders, device, package=None):
+    """In a child: train each folder to its end, with the tpuloop in `package` if one is given."""
+    if device == "cpu":
+        sys.modules["torch_xla"] = None
+    use(package)
     sys.path.insert(0, str(FIXTURES))
     job = importlib.import_module("job")
     assert Path(job.tpuloop.__file__).parent.samefile((package or ROOT) / "tpuloop")
@@ -82,12 +87,15 @@ def resumed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    """A folder that holds the released package."""
+    return unpacked(RELEASE, tmp_path_factory.mktemp("release"))
+
+
+def unpacked(commit, folder):
+    """A folder that holds a released package."""
     git = ["git", "-C", ROOT]
-    if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", RELEASE]).returncode:
-        pytest.skip(f"the commit {RELEASE} is not in this copy of the source")
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output([*git, "archive", RELEASE, "tpuloop"])
+    if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", commit]).returncode:
+        pytest.skip(f"the commit {commit} is not in this copy of the source")
+    archive = subprocess.check_output([*git, "archive", commit, "tpuloop"])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return folder
 
@@ -168,3 +176,31 @@ def test_a_released_run_resumes_on_the_cpu_to_the_same_bits_as_the_release(name,
             groups = zip(saved[part]["param_groups"], released[part]["param_groups"], strict=True)
             for group, released_group in groups:
                 assert only(released_group, group) == released_group
+
+
+def test_runs_of_0_2_go_on_to_its_bits_on_three_ranks(tmp_path_factory):
+    """With three, a sum depends on how the gradients are grouped."""
+    old = unpacked(RELEASE_0_2, tmp_path_factory.mktemp("release"))
+
+    def run(folder, package, *stops):
+        def work():
+            use(package)
+            jobs = importlib.import_module("upgraded")
+            assert Path(jobs.tpuloop.__file__).parent.samefile((package or ROOT) / "tpuloop")
+            for stop in stops:
+                jobs.launch(stop)
+
+        shared = {"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1"}
+        shared["MASTER_PORT"] = free_port()
+        ranks = [Child(work, {**shared, "RANK": n, "LOCAL_RANK": n}, folder) for n in range(3)]
+        return "".join(rank.wait().ok().err for rank in ranks)
+
+    Path("theirs").mkdir()
+    run("theirs", old, 3)
+    shutil.copytree("theirs", "ours")
+    run("theirs", old, None)
+    assert run("ours", None, 4, None).count("holds secrets") == 3
+    for name in ("edits", "passes", "sharded"):
+        ours, theirs = (tpuloop.load(f"{each}/{name}") for each in ("ours", "theirs"))
+        assert ours["step"] == 6
+        assert_same(ours["model"], theirs["model"], name)

@@ -27,7 +27,7 @@ class _Agreement(NamedTuple):
     is_weighted: bool
     has_weights: bool
     lacks_weights: bool
-    is_edited: bool  # since the gradients were finished
+    is_edited: bool  # the optimizer's gradients, since they were finished
 
 
 class Gradients:
@@ -72,8 +72,9 @@ class Gradients:
         if self._scaler:
             self._rescale([each for each in parameters if each in self.finished])
             self._scaler.unscale_(optimizer)
-        self.finished |= dict.fromkeys(parameters)
-        self._copies = {}
+        for parameter in parameters:
+            self.finished[parameter] = None
+            self._copies.pop(parameter, None)
 
     def meet(self, optimizer: Optimizer | None) -> _Agreement:
         """Wait for all ranks to come to this optimizer's step, or to the end of the update."""
@@ -105,7 +106,8 @@ class Gradients:
         if self._layout.replicas == 1:
             return _Agreement(*[*flags, bool(self.finished)]), []
         self._layout.end_passes()
-        flags.append(not wants_finish and not all(map(self._is_unedited, self.finished)))
+        own = parameters_of(optimizer) if optimizer and self.finished else []
+        flags.append(not all(self._is_unedited(each) for each in own if each in self.finished))
         number = [None, *self._state.optimizers.values()].index(optimizer)
         used = [_any_gradient(each) for each in self._groups()]
         last, minus_first, *rest = self._layout.group.all_max([number, -number, *flags, *used])
