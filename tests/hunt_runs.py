@@ -98,7 +98,10 @@ class Base(tpuloop.Engine):
                 return
             with contextlib.closing(self.steps()) as steps:
                 for _ in steps:
-                    self.stop_if_due()
+                    try:
+                        self.stop_if_due()
+                    except Preempted as kill:
+                        steps.throw(kill)  # leaving the loop would save, which a kill does not
 
 
 class OwnLoss:
