@@ -70,7 +70,7 @@ def save_and_load(folder, mb, rounds):
     times = {name: [] for name in ("stall", "commit", "load", "save", "fsync", "torch_load")}
     for state in engine.steps():
         saver = part(engine, Checkpointer)
-        stall = timed(lambda: saver.save(state, dict, lambda: None))  # noqa: B023
+        stall = timed(lambda: saver.save(dict, lambda: None, int))  # noqa: B023
         commit = stall + timed(saver.wait)
         with plain.open("wb") as file:
             save = timed(lambda: torch.save(state.model.state_dict(), file))  # noqa: B023
@@ -121,7 +121,7 @@ def resume_times(folder):
         for state in engine.steps():
             for logged in range(10, step + 1, 10):
                 state.history += encode_row(logged, {"train/loss": 1 / 3, "train/lr": 1 / 7})
-            state.step, state.samples = step, step * 32
+            state.step, state.cursor.samples = step, step * 32
             engine.request_stop()
     return zip(
         *([timed(lambda p=p: apart(first_step, p)) for p in folders] for _ in range(ROUNDS)),

@@ -122,7 +122,8 @@ def tpuloop_compiled(*arguments):
 
 def graph_alone(model, data, batch, device, turn):
     """XLA's own share of a replayed step: it runs the graph on its last outputs, and no more."""
-    from tpuloop.backends.xla.replay import graph, private
+    from tpuloop.backends.xla import private
+    from tpuloop.backends.xla.replay import graph
 
     def for_ever(captured, work, device):
         given = work.state + private.on_device(work.inputs, device) + captured.constants

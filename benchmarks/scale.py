@@ -6,7 +6,7 @@ from checkpoints import Heavy, apart, heavy, resident, scratch, timed
 from steps import ratio
 from workloads import part
 
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend
 from tpuloop.report.metrics import encode_row
 from tpuloop.training.checkpointer import Checkpointer
 
@@ -20,7 +20,7 @@ def saves(folder, kept, rows):
         for _ in range(rows // kept if state.step <= kept else 100):
             state.history += encode_row(state.step, {"train/loss": 1 / 3, "train/lr": 1 / 7})
         saver = part(engine, Checkpointer)
-        seconds = timed(lambda: (saver.save(state, dict, lambda: None), saver.wait()))  # noqa: B023
+        seconds = timed(lambda: (saver.save(dict, lambda: None, int), saver.wait()))  # noqa: B023
         if state.step > kept:
             yield seconds
 
@@ -50,7 +50,7 @@ def on_xla(folder):
         xm.wait_device_ops()
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = resident("VmRSS")
-        stalls.append(timed(lambda: saver.save(state, dict, lambda: None)))  # noqa: B023
+        stalls.append(timed(lambda: saver.save(dict, lambda: None, int)))  # noqa: B023
         saver.wait()
         if state.step == 1:
             memory = (resident("VmHWM") - before) / (XLA_MB * 1e6)

@@ -112,4 +112,4 @@ def build(name):
 
 def part(engine, kind):
     """One of a running engine's parts, to time it alone."""
-    return next(value for value in vars(engine).values() if isinstance(value, kind))
+    return next(value for value in vars(engine._tpuloop).values() if isinstance(value, kind))

@@ -21,6 +21,8 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
+    wants_xla = item.get_closest_marker("xla") and not item.get_closest_marker("imports_xla")
+    harness.preloads_xla = bool(wants_xla)
     if item.get_closest_marker("torchtpu") and not harness.HAS_RIG:
         if os.environ.get("TPULOOP_REQUIRE_TORCHTPU"):
             pytest.fail("the TorchTPU rig is not installed")

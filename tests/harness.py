@@ -8,6 +8,8 @@ import multiprocessing.forkserver
 import os
 import signal
 import socket
+import struct
+import subprocess
 import sys
 import tempfile
 import time
@@ -79,21 +81,65 @@ _PRELOAD = [
 _forks.set_forkserver_preload([*_PRELOAD, "preloaded"])
 _started = []
 
-# A process with these variables forks from a second server, which has imported Transformers too.
+# A process with these variables forks from a server that has imported Transformers too.
 HF = {"TESTS_USE_TRANSFORMERS": "1", "USE_TORCH_XLA": "0", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-_hf_server = multiprocessing.forkserver.ForkServer()
-_hf_server.set_forkserver_preload([*_PRELOAD, "hf_jobs", "preloaded"])
+# With these, the ranks and the launches that a command starts are new interpreters, and not forks.
+FRESH = {"TESTS_USE_FRESH_PYTHON": "1"}
+preloads_xla = False  # conftest.py sets it for each test
+
+
+@functools.cache
+def _server(*more):
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload([*_PRELOAD, *more, "preloaded"])
+    return server
 
 
 @contextlib.contextmanager
-def _from_hf_server():
-    connect = _hf_server.connect_to_new_process
+def _from_server(uses_hf):
+    """One that has imported all that the process will, though it has opened no device."""
+    more = ["hf_jobs"] * uses_hf + ["tpuloop.backends.xla.runtime"] * preloads_xla
+    if not more:
+        yield
+        return
+    connect = _server(*more).connect_to_new_process
     with (
-        mock.patch.dict(os.environ, {**HF, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}),
+        mock.patch.dict(
+            os.environ, {**(HF if uses_hf else {}), "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        ),
         mock.patch("multiprocessing.forkserver.connect_to_new_process", connect),
     ):
         os.environ.pop("RIG_CHIPS", None)
         yield
+
+
+class ForkingPopen(subprocess.Popen):
+    """Runs `python -c` in a fork of this process, which saves the time to import torch."""
+
+    def _execute_child(self, args, *rest):
+        if args[:2] != [sys.executable, "-c"]:
+            return super()._execute_child(args, *rest)
+        env, pipes = dict(rest[5] or os.environ), rest[9:15]
+        self.pid, self._child_created = os.fork(), True
+        if self.pid:
+            return self._close_pipe_fds(*pipes)
+        status = 1
+        try:
+            for descriptor, standard in zip((pipes[0], pipes[3], pipes[5]), (0, 1, 2), strict=True):
+                if descriptor != -1:
+                    os.dup2(descriptor, standard)
+            os.environ.clear()
+            os.environ.update(env)
+            sys.argv = ["-c", *args[3:]]
+            exec(args[2], {"__name__": "__main__"})
+            status = 0
+        except SystemExit as stop:
+            status = stop.code or 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            sys.stdout.flush()
+            os._exit(status)
 
 
 class Result(NamedTuple):
@@ -116,7 +162,7 @@ class Child:
             Path(self.folder.name, name).touch()
         arguments = cloudpickle.dumps(work), env, str(cwd or Path.cwd()), self.folder.name
         self.process = _forks.Process(target=_enter, args=arguments)
-        with _from_hf_server() if "TESTS_USE_TRANSFORMERS" in env else contextlib.nullcontext():
+        with _from_server("TESTS_USE_TRANSFORMERS" in env):
             self.process.start()
         self.pid = self.process.pid
         _started.append(self)
@@ -156,6 +202,9 @@ def _enter(work, env, cwd, folder):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), number)
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if xla := sys.modules.get("torch_xla"):  # its import had set these
+        xla._setup_default_env()
+        xla._setup_xla_flags()
     try:
         if "RIG_CHIPS" in env:  # torch was imported before the fork
             importlib.import_module("tpu_rig").start()
@@ -211,6 +260,8 @@ def on(device, function, *args):
 
 
 def _main(arguments):
+    if not {"RIG_CHIPS", *FRESH} & os.environ.keys():
+        subprocess.Popen = ForkingPopen
     sys.exit(importlib.import_module("tpuloop.cli").main(arguments))
 
 
@@ -335,3 +386,20 @@ def assert_same(first, second, path="", **tolerance):
 def assert_same_run(first, second):
     assert_same(tpuloop.load(first), tpuloop.load(second))
     assert rows(first, "train/loss") == rows(second, "train/loss")
+
+
+def wandb_records(file):
+    """Those in an offline run's file, which is a LevelDB log. The client has no reader."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    block, head = 2**15, 7
+    data, place, parts = file.read_bytes(), head, b""
+    while place + head <= len(data):
+        size, kind = struct.unpack_from("<HB", data, place + 4)
+        if (end := place + head + size) > len(data):
+            return
+        parts += data[place + head : end]
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(parts)
+            parts = b""
+        place = end + (-end % block if -end % block < head else 0)

@@ -3,16 +3,18 @@
 import ast
 import graphlib
 import re
+import subprocess
+import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, TIMEOUT
 
 pytestmark = pytest.mark.core
 
 # A module may import from its own layer, and from those that are listed before it.
 LAYERS = [
-    "redact errors process trees values search guard",
-    "config state schedule",
+    "redact errors process",
+    "values config state schedule search",
     "distributed",
     "checkpoint",
     "data",
@@ -25,35 +27,16 @@ LAYERS = [
     "cli",
     "train __main__",
 ]
+# A compiled step is made of the pieces of the plain one.
+UPWARD = [f"backends.{each} imports training.step" for each in ("torchtpu.step", "xla.replay")]
 LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
 
-# Each optional part, and the only modules outside it that may import it.
-OPTIONAL = {
-    "backends.xla": {"backends"},
-    "backends.xla.replay": {"backends.xla.device"},
-    "backends.xla.diagnostics": {"backends.xla.device"},
-    "backends.torchtpu": {"backends"},
-    "backends.sharded": {"backends", "backends.torchtpu.runtime"},
-    "checkpoint.bucket": {"checkpoint.run_folder"},
-    "data.stream": {"training.build"},
-    "report.tensorboard": {"report.metrics"},
-    "report.wandb": {"report.metrics"},
-    "data.mix": {"data.composed", "__init__"},
-    "data.pack": {"data.composed", "__init__"},
-    "standalone": {"__init__"},
-    "training.skip": {"training.step", "training.compatibility"},
-    "training.branch": {"training.checkpointer"},
-    "training.blocks": {"training.build"},
-    "training.eval_set": {"engine"},
-    "training.default_metrics": {"engine"},
-    "training.leaving": {"engine"},
-    "weights": {"training.model_start", "cli.export"},
-    "hf": {
-        *("training.blocks", "training.build", "training.model_start", "cli.export"),
-        "report.flops",
-        *("weights.base", "weights.files", "weights.init_from", "weights.meta"),
-    },
-}
+# A plain CPU job imports none of these.
+OPTIONAL = """
+backends.xla backends.torchtpu backends.sharded backends.replicated backends.dry_run hf weights
+checkpoint.bucket data.stream data.pack data.mix data.pickled distributed.supervisor standalone cli
+report.tensorboard report.wandb training.skip training.early_exit
+"""
 
 
 def trees(folder):
@@ -99,22 +82,41 @@ def test_imports_point_one_way():
         for other in others
         if LAYER_OF[other.split(".")[0]] > LAYER_OF[module.split(".")[0]]
     ]
-    assert upward == []
-    assert "engine" in IMPORTS["cli.train"] and "training.step" in IMPORTS["engine"]
+    assert sorted(upward) == UPWARD
+    assert "training.launch" in IMPORTS["engine"]
 
 
 def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) == len(PACKAGE)
 
 
-@pytest.mark.parametrize("part", OPTIONAL)
-def test_an_optional_part_is_reached_only_through_its_seam(part):
-    users = {
-        module
-        for module, others in IMPORTS.items()
-        if not inside(module, part) and any(inside(other, part) for other in others)
-    }
-    assert users == OPTIONAL[part]
+@pytest.fixture(scope="module")
+def size():
+    """What `make size` prints."""
+    return subprocess.run(
+        [sys.executable, ROOT / "benchmarks/size.py", "--files"],
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+        check=True,
+    ).stdout
+
+
+def test_a_plain_job_imports_no_optional_part(size):
+    loaded = re.findall(r"^  imports (.*)\.py", size.replace("/", "."), re.M)
+    assert "engine" in loaded and all(part in PACKAGE for part in OPTIONAL.split())
+    assert [each for each in loaded for part in OPTIONAL.split() if inside(each, part)] == []
+
+
+def test_the_manual_gives_the_sizes_and_stays_short(size):
+    def number(pattern, text):
+        return int(re.search(pattern, text)[1].replace(",", ""))
+
+    page = (ROOT / "docs/architecture.md").read_text()
+    for part in ("package", "core"):
+        stated = number(rf"{part} (?:has )?([\d,]{{5,}})", page)
+        assert stated == pytest.approx(number(rf"the {part}: ([\d,]+)", size), abs=150)
+    assert number(r"the manual: ([\d,]+)", size) <= 16_000
 
 
 def test_torch_xla_stays_in_the_back_ends_and_its_private_calls_in_their_files():
@@ -149,11 +151,12 @@ def trespasses(tree):
     """Uses of the private names of tpuloop's other modules."""
     theirs = PRIVATE_NAMES - private_names(tree)
     theirs -= {"_buffers", "_workers", "_schedulers", "_replace"}  # torch and Python have these too
+    theirs -= {"_tpuloop"}  # by which `tpuloop verify` and the benchmarks reach the loop's parts
     for name in imported(tree):
         if name.startswith("tpuloop.") and any(map(is_private, name.split("."))):
             yield name
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and (node.attr in theirs or "_Engine__" in node.attr):
+        if isinstance(node, ast.Attribute) and node.attr in theirs:
             yield f"{ast.unparse(node)}, line {node.lineno}"
 
 
@@ -165,7 +168,7 @@ def test_no_module_touches_anothers_private_names(folder):
 
 @pytest.mark.parametrize(
     "code",
-    ["checkpointer._writer.wait()", "from tpuloop.trees import _Gap", "engine._Engine__stepper"],
+    ["checkpointer._history.split()", "from tpuloop.values import _Gap"],
 )
 def test_that_check_finds_a_private_name(code):
     assert len(list(trespasses(ast.parse(code)))) == 1
@@ -173,16 +176,5 @@ def test_that_check_finds_a_private_name(code):
 
 def test_the_loop_fits_on_one_screen():
     functions = (n for n in ast.walk(PACKAGE["engine"]) if isinstance(n, ast.FunctionDef))
-    loop = next(node for node in functions if node.name == "__loop")
-    assert loop.end_lineno - loop.lineno < 40
-
-
-def test_the_manual_gives_the_size_of_the_core():
-    """The core is what its table in docs/architecture.md names. The figure is rounded."""
-    page = (ROOT / "docs/architecture.md").read_text()
-    row = next(line for line in page.splitlines() if line.startswith("| **The core**"))
-    paths = [path for name in re.findall("`(.*?)`", row) for path in ROOT.glob(f"tpuloop/{name}")]
-    lines = sum(len(path.read_text().splitlines()) for path in paths)
-    for text in (page, (ROOT / "README.md").read_text()):
-        stated = re.search(r"core is about ([\d,]+) lines", text)[1].replace(",", "")
-        assert int(stated) == pytest.approx(lines, abs=150)
+    loop = next(node for node in functions if node.name == "loop")
+    assert loop.end_lineno - loop.lineno < 45

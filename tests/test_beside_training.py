@@ -67,7 +67,7 @@ CHATTY = "engine=test_beside_training.Chatty"
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("how", ["dead", "dead terminal", "full", "blocked", "blocked terminal"])
+@pytest.mark.parametrize("how", ["dead", "dead terminal", "full"])
 def test_spoilt_output_lets_the_run_save_on_ctrl_c(how):
     work = functools.partial(train_with_output, how, job(), CHATTY)
     child = Child(work, env={"FAULT": "pause step 9"})
@@ -95,19 +95,6 @@ def test_the_interpreters_last_flush_does_not_spoil_the_exit_status():
 
 
 @pytest.mark.core
-def test_a_reader_that_comes_back_gets_everything_in_order():
-    def work():
-        reader, writer = os.pipe()
-        sys.stdout = open(writer, "w", encoding="ascii")  # noqa: SIM115
-        Chatty(config()).fit()
-        with open(reader) as lines:
-            said = iter(lines.readline, "Finished at step 12.\n")
-            return [line.split()[:2] for line in said if line.endswith("...\n")]
-
-    assert isolated(work) == [["\\u03bb", str(step)] for step in range(1, 13)]
-
-
-@pytest.mark.core
 def test_a_stream_of_the_users_own_may_be_closed():
     stream = io.StringIO()
     stream.close()
@@ -118,16 +105,7 @@ def test_a_stream_of_the_users_own_may_be_closed():
 @pytest.mark.core
 def test_a_stall_ends_the_run_though_nobody_reads_its_output():
     work = functools.partial(train_with_output, "blocked", job(parallel__timeout_s=2), CHATTY)
-    assert Child(work, env={"FAULT": "pause step 9"}).wait(60).code == 1
-    assert Path("paused").exists()
-
-
-@pytest.mark.core
-def test_output_that_stays_unread_gives_a_save_and_then_an_error():
-    name = job(parallel__timeout_s=2, train__steps=10**9)
-    result = Child(functools.partial(train_with_output, "blocked", name, descriptors=[1])).wait()
-    assert result.code == 1 and "nothing has read the run's output" in result.err
-    assert saved_steps() == [max(harness.losses())]
+    assert Child(work).wait(60).code == 1
 
 
 # Trackers and records
@@ -152,12 +130,7 @@ class Listener:
 
 
 class Hanging:
-    def __init__(self, send=0):
-        self.send = send
-
     def log(self, step, values):
-        if self.send:
-            os.kill(os.getpid(), self.send)
         while True:
             with contextlib.suppress(Exception):
                 threading.Event().wait()
@@ -175,16 +148,10 @@ def test_an_unruly_tracker_changes_nothing_and_is_warned_about_once_a_method(cap
 
 
 @pytest.mark.core
-def test_a_tracker_that_hangs_is_left_behind():
+def test_a_tracker_that_hangs_is_a_stall_that_names_it():
     work = functools.partial(fit, "parallel.timeout_s=2", log__to=[{"_target_": Hanging}])
-    err = Child(lambda: work().step).wait().ok().err
-    assert err.count("Hanging.log() did not return") == 1 and saved_steps() == [12]
-
-
-@pytest.mark.core
-def test_a_tracker_that_hangs_does_not_hold_up_the_save_on_a_signal():
-    child = Child(lambda: fit(log__to=[{"_target_": Hanging, "send": 15}]))
-    assert child.wait(60).code == 143 and saved_steps() == [1]
+    result = Child(lambda: work().step).wait()
+    assert result.code == 1 and "stalled" in result.err and ", in log" in result.err
 
 
 def test_records_that_cannot_be_written_cost_only_warnings(capsys):

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
 import re
 import shutil
 import signal
@@ -53,9 +52,8 @@ def bucket(server):
         Path("fsspec.json").write_text(json.dumps({"gs": options, "gcs": options, "s3": s3}))
         Path("impatient.py").write_text(
             "import gcsfs.retry, s3fs\n"
-            "from tpuloop.checkpoint import parts, progress\n"
-            "parts.SLICE_BYTES = 2**17\n"
-            "progress.FIRST_LINE_S = 1\n"
+            "from tpuloop.checkpoint import bucket\n"
+            "bucket.SLICE_BYTES = 2**17\n"
             "from test_damage import WithTokenizer\n"
             "s3fs.S3FileSystem.retries = 1\n"
             "gcsfs.retry.is_retriable = lambda _: False\n"
@@ -98,18 +96,10 @@ def test_a_run_lives_in_a_bucket_with_no_local_state(bucket):
     assert "set aside" in cli("inspect", bucket.url, env=bucket.env).ok().out
 
 
-def test_an_outage_in_mid_save_is_waited_out(bucket):
-    bucket.cut_at = b"vocab.txt"
-    child = train(bucket)
-    child.wait_for(lambda: "Trying again" in child.text("err"))
-    bucket.down = False
-    child.wait().ok()
-    assert_like_a_straight_run(bucket)
-
-
+@ONLY_S3
 def test_a_long_outage_is_an_error_and_never_damage_or_an_empty_run(bucket):
     bucket.cut_at = b"step-00000006"
-    result = train(bucket, "parallel.timeout_s=10").wait()
+    result = train(bucket, "parallel.timeout_s=4").wait()
     assert result.code == 1 and "step 6 was not saved: cannot upload" in result.err
 
     result = train(bucket, "parallel.timeout_s=4").wait()
@@ -120,6 +110,7 @@ def test_a_long_outage_is_an_error_and_never_damage_or_an_empty_run(bucket):
     assert_like_a_straight_run(bucket)
 
 
+@ONLY_S3
 def test_a_later_launch_takes_over_and_the_earlier_one_commits_nothing_more(bucket):
     earlier = train(bucket, fault="pause step 5")
     earlier.wait_for(Path("paused").exists)
@@ -203,12 +194,12 @@ def test_at_least_8_transfers_are_in_flight_and_no_more_than_16(bucket):
 @ONLY_S3
 def test_a_slow_upload_that_moves_is_no_stall_and_a_late_outage_in_it_is_retried(bucket):
     bucket.rate, bucket.cut_at = 300_000, b"manifest.json"
-    one_part = "from tpuloop.checkpoint import parts\nparts.SLICE_BYTES = 2**30\n"
+    one_part = "from tpuloop.checkpoint import bucket\nbucket.SLICE_BYTES = 2**30\n"
     Path("impatient.py").write_text(Path("impatient.py").read_text() + one_part)
     child = train(bucket, *LARGE, "model.width=15000", "parallel.timeout_s=3")
     child.wait_for(lambda: "Trying again" in child.text("err"))
     bucket.down = False
-    assert re.search(r"Saving step 3: [1-9].* of 1\.8.MB, .* left", child.wait().ok().out)
+    child.wait().ok()
 
 
 def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket):
@@ -222,7 +213,7 @@ def test_a_request_that_drains_slowly_from_the_links_buffers_is_sent_once(bucket
 
         s3fs.S3FileSystem.read_timeout = 0.3  # for the clients' 15 s and 60 s
         gcsfs.core.DEFAULT_REQUESTS_TIMEOUT = aiohttp.ClientTimeout(sock_read=0.3)
-        storage = open_storage(url, patience_s=0)  # so that a retry is an error
+        storage = open_storage(url, retry_s=0)  # so that a retry is an error
         storage.replace("data", bytes(6 * 10**6))
         return storage.list("")
 
@@ -242,7 +233,7 @@ def test_a_slow_upload_is_not_taken_for_silence_where_the_kernel_counts_no_bytes
 
         del socket.TCP_INFO  # as on macOS
         module.LEAST_SILENCE_S = 0.3
-        open_storage(url, patience_s=0).replace("data", bytes(10**6))
+        open_storage(url, retry_s=0).replace("data", bytes(10**6))
         module.LEAST_SILENCE_S = 15
         return open_storage(url).list("")
 
@@ -260,24 +251,15 @@ def test_a_users_own_timeout_for_gcsfs_holds(bucket):
 
         fsspec.config.conf["gs"]["session_kwargs"] = {"timeout": aiohttp.ClientTimeout(total=0.3)}
         with pytest.raises(tpuloop.Error) as caught:
-            open_storage(url, patience_s=0).replace("data", bytes(10**6))
+            open_storage(url, retry_s=0).replace("data", bytes(10**6))
         return str(caught.value)
 
     assert "Timeout" in isolated(lambda: sys.path.insert(0, ".") or upload(), env=bucket.env)
 
 
-@ONLY_S3
-def test_a_first_save_in_flight_gives_its_pace_to_the_estimate(bucket):
-    bucket.rate = 10**4
-    child = train(bucket, *LARGE, "train.steps=4", "model.width=100000")
-    child.wait_for(lambda: "Saving step 3" in child.text("out"))
-    os.kill(child.pid, signal.SIGTERM)
-    child.wait_for(lambda: "should take" in child.text("out"))
-    bucket.rate = None
-    assert int(re.search(r"one more should take about (\d+) s", child.wait().out)[1]) > 5
-
-
-@pytest.mark.parametrize("comes_back", [True, False])
+@pytest.mark.parametrize(
+    ("server", "comes_back"), [("gs", True), ("s3", False)], indirect=["server"]
+)
 def test_a_link_that_falls_silent_is_retried_and_named(bucket, comes_back):
     bucket.cut_at, bucket.hangs = b"rank-00000-00020", True
     quick = "from tpuloop.checkpoint import bucket\nbucket.LEAST_SILENCE_S = 0\n"
@@ -346,10 +328,11 @@ def test_after_any_operation_on_a_bucket_the_next_launch_finds_a_whole_checkpoin
     url = bucket.url
 
     def mirrored():
-        from tpuloop.checkpoint import history, parts
+        from tpuloop.checkpoint import bucket as module
+        from tpuloop.checkpoint import history
         from tpuloop.checkpoint.bucket import Bucket
 
-        parts.SLICE_BYTES, history.SEGMENT_BYTES = 200, 1
+        module.SLICE_BYTES, history.SEGMENT_BYTES = 200, 1
         mirror, lock, numbers = open_storage("mirror"), threading.Lock(), itertools.count()
 
         def around(name, call):

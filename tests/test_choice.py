@@ -4,8 +4,9 @@ import pytest
 
 from tpuloop.backends import choice
 from tpuloop.backends.choice import Host
-from tpuloop.distributed import cluster, rendezvous
+from tpuloop.distributed import cluster
 from tpuloop.distributed.cluster import Hosts
+from tpuloop.distributed.group import gloo_interface
 from tpuloop.errors import ConfigError
 
 pytestmark = pytest.mark.core
@@ -239,4 +240,4 @@ ib0 0000010A 00000000 0001 0 0 0 0000FFFF 0 0 0
     ],
 )
 def test_gloo_is_kept_off_the_loopback_between_hosts(own, name, meeting, interface):
-    assert rendezvous.gloo_interface(own, name, meeting, ROUTES) == interface
+    assert gloo_interface(own, name, meeting, ROUTES) == interface

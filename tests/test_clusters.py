@@ -30,7 +30,7 @@ from harness import (
 
 import tpuloop
 from tpuloop.distributed import group
-from tpuloop.distributed.rendezvous import agree_on_attempt
+from tpuloop.distributed.group import agree_on_attempt
 
 AUTO = "train.compile=auto", "parallel.processes=auto"
 

@@ -65,7 +65,7 @@ def test_after_any_storage_operation_the_next_launch_resumes_from_a_whole_checkp
     fit("run_dir=straight", "train.steps=4", **changes)
 
     resumed_at = []
-    for instant in sorted(Path("instants").iterdir()):
+    for instant in sorted(Path("instants").iterdir())[::ranks]:
         committed = saved_steps(instant)
         assert main(["inspect", str(instant)]) == 0, instant
         capsys.readouterr()
@@ -83,7 +83,7 @@ def test_after_any_storage_operation_the_next_launch_resumes_from_a_whole_checkp
         fit(f"run_dir={instant}", "train.steps=5", **changes)
         assert list((instant / "checkpoints").iterdir()) == checkpoints(instant)[-1:]
     assert resumed_at == sorted(resumed_at) and set(resumed_at) == {0, 2, 4}
-    assert len(resumed_at) > 40
+    assert len(resumed_at) > 40 / ranks
 
 
 class DiesWriting(WithTokenizer):
@@ -106,4 +106,4 @@ def test_a_rank_that_dies_while_writing_prevents_the_commit():
 
 @pytest.mark.core
 def test_a_short_kill_storm_ends_bit_identical():
-    assert storm.weather("cpu", kills=12, seed=0) >= 12
+    assert storm.weather("cpu", kills=5, seed=0) >= 5

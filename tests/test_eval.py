@@ -158,15 +158,6 @@ def test_sharded_ranks_with_few_real_rows_or_none_score_only_those(examples):
     assert_plain_loss("contrastive", examples, batch_size=3)
 
 
-def test_a_model_that_takes_only_whole_batches_is_scored_with_a_warning(capsys):
-    fit(**own_loss_job("fixed", 6))
-    model, points = OwnLoss("fixed"), whole(named_points(6))
-    model.load_state_dict(tpuloop.load("fixed")["model"])
-    expected = F.cross_entropy(model.layers(points["x"]), points["labels"]).item()
-    assert rows("fixed", "eval/loss")[0]["eval/loss"] == pytest.approx(expected, rel=1e-5)
-    assert "the model cannot run without them" in capsys.readouterr().err
-
-
 def evaluated(metrics, run_dir="run"):
     """`metrics` gets the numbers of a batch's examples: 0 to 10, four at a time."""
 

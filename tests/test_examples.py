@@ -24,7 +24,6 @@ from harness import (
     cli,
     fit,
     isolated,
-    python,
     rows,
 )
 from sklearn.metrics import roc_auc_score
@@ -39,7 +38,7 @@ def copied(example):
 
 def test_the_digits_config_reaches_97_percent(device):
     config = ROOT / "configs/digits.yaml"
-    out = python("-m", "tpuloop.train", config, f"device={device}", env=AS_USERS_COMPILE).ok().out
+    out = cli("train", config, f"device={device}", env=AS_USERS_COMPILE).ok().out
     result = rows("runs/digits", "eval/accuracy")[-1]
     assert result["eval/accuracy"] >= 0.97 and result["eval/examples"] == 359
     assert ("XLA is compiling" in out) == (device != "cpu")
@@ -48,7 +47,7 @@ def test_the_digits_config_reaches_97_percent(device):
 
 @pytest.mark.core
 def test_the_digits_example_reaches_97_percent():
-    python(copied("digits.py"), "device=cpu").ok()
+    script(copied("digits.py"), "device=cpu").wait().ok()
     assert rows("runs/digits-engine", "eval/accuracy")[-1]["eval/accuracy"] >= 0.97
 
 

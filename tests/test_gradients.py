@@ -9,7 +9,7 @@ from harness import Child, assert_same, free_port, losses, on, rows
 from torch import nn
 
 import tpuloop
-from tpuloop.backends.device import TRAITS
+from tpuloop.backends.base import PRECISIONS
 
 pytestmark = pytest.mark.core
 
@@ -273,7 +273,7 @@ def test_two_optimizers_that_share_a_parameter_get_the_same_gradient():
 
 def test_fp16_with_many_tokens_skips_no_step_and_unscales_once(monkeypatch):
     # The CPU refuses fp16, but torch's scaler runs there too.
-    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(precisions=("fp16",)))
+    monkeypatch.setitem(PRECISIONS, "cpu", ["fp16"])
 
     class ManyTokens(UsesTheHook):
         tokens = 1000
@@ -397,7 +397,7 @@ def test_xla_replicas_that_use_different_layers_reduce_the_same_gradients():
     def work():
         import torch_xla.core.xla_model as xm
 
-        from tpuloop.backends.xla import replicas, runtime
+        from tpuloop.backends.xla import runtime
 
         def all_reduce(_kind, tensors, scale=1.0):
             """XLA's CPU device has no collectives between processes, so gloo stands in."""
@@ -407,7 +407,7 @@ def test_xla_replicas_that_use_different_layers_reduce_the_same_gradients():
                 tensor.copy_(total * scale)
             return tensors
 
-        xm.all_reduce, runtime.ReplicasOverHost = all_reduce, replicas.ReplicasInGraph
+        xm.all_reduce, runtime.ReplicasOverHost = all_reduce, runtime.ReplicasInGraph
         train(LayerByRank, "device=xla")
 
     codes, said = on_two_ranks(work)

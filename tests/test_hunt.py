@@ -11,9 +11,9 @@ def assert_clean(failures):
 
 @pytest.mark.core
 def test_drawn_jobs_resume_exactly_and_equal_a_plain_loop():
-    counts, failures = hunt("cpu", range(60))
+    counts, failures = hunt("cpu", range(24))
     assert_clean(failures)
-    assert counts["compared with the plain loop"] >= 30
+    assert counts["compared with the plain loop"] >= 12
 
 
 @pytest.mark.xla

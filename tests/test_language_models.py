@@ -196,11 +196,12 @@ def held_out_loss(adapter):
 @pytest.mark.xla
 def test_sft_on_xla_exports_an_adapter_and_compiles_its_sample_once(sft):
     def count_compiles():
-        from tpuloop.backends.xla import counters
 
         def sync(engine, sync=tpuloop.Engine.sync):
             sync(engine)
-            print("compiles", counters.compiles())
+            from tpuloop.backends.xla import private
+
+            print("compiles", private.compiles())
 
         tpuloop.Engine.sync = sync
 

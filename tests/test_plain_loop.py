@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import default_collate
 
 import tpuloop
-from tpuloop.backends.device import TRAITS
+from tpuloop.backends.base import PRECISIONS
 from tpuloop.errors import Error
 
 pytestmark = pytest.mark.core
@@ -205,7 +205,7 @@ def test_every_torch_scheduler_gives_its_own_rates_through_a_resume(scheduler):
 
 
 def test_a_plateau_scheduler_moves_on_periodic_evals_only(device):
-    class Flat(jobs.Job):
+    class FlatGuard(jobs.Job):
         def summarize(self, values):
             return {"score": 1.0}
 
@@ -215,8 +215,8 @@ def test_a_plateau_scheduler_moves_on_periodic_evals_only(device):
             scheduler=node("ReduceLROnPlateau", patience=1, factor=0.5),
             eval={"every_steps": 2, "best": "eval/score", "mode": "max"},
         )
-        Flat(values, "train.steps=5").fit()  # its closing eval must not count
-        Flat(values).fit()
+        FlatGuard(values, "train.steps=5").fit()  # its closing eval must not count
+        FlatGuard(values).fit()
 
     on(device, check)
     assert logged_rates() == [0.02] * 6 + [0.01] * 4 + [0.005] * 2
@@ -252,7 +252,7 @@ def test_fp16_has_a_scaler_that_is_checkpointed(where, monkeypatch):
     if where == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     # The CPU refuses fp16, but torch's scaler runs there too.
-    monkeypatch.setitem(TRAITS, "cpu", TRAITS["cpu"]._replace(precisions=("fp16",)))
+    monkeypatch.setitem(PRECISIONS, "cpu", ["fp16"])
 
     class Overflows(SeesDtype):
         def loss(self, batch):

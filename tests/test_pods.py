@@ -19,9 +19,10 @@ from harness import Child, assert_same, config, free_port
 from torch.utils.data import default_collate
 
 import tpuloop
-from tpuloop.backends import Backend, open_layout
+from tpuloop.backends import open_layout
+from tpuloop.backends.base import Backend
 from tpuloop.distributed.group import Group
-from tpuloop.trees import pack
+from tpuloop.values import pack
 
 pytestmark = pytest.mark.xla
 

@@ -1,6 +1,5 @@
 """The loop's decisions, as tables. Nothing here trains."""
 
-import collections
 import math
 
 import pytest
@@ -9,7 +8,6 @@ from tpuloop.config.loader import load_config
 from tpuloop.config.schema import Checkpoint, Eval, Interval, Log
 from tpuloop.distributed.control import Control, Requests
 from tpuloop.distributed.group import Group
-from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.state import Best, Cursor, Progress, State
 from tpuloop.training import policy
 
@@ -86,23 +84,23 @@ def test_why_a_run_finishes(state, asked, expected):
 
 
 @pytest.mark.parametrize(
-    ("state", "requests", "is_saved", "save", "go_on"),
+    ("state", "requests", "is_saved", "save"),
     [
-        (after(1), {}, False, False, True),
-        (after(4), {}, False, True, True),
-        (after(4), {}, True, False, True),
-        (after(5), {}, False, True, True),
-        (after(1, best=best(1)), {}, False, True, True),
-        (after(2, best=best(1)), {}, False, False, True),
-        (after(1), {"save": True}, True, True, True),
-        (after(1), {"stop": True}, False, True, False),
-        (after(1), {"stop": True}, True, False, False),
-        (after(7, finished="patience"), {}, False, True, False),
+        (after(1), {}, False, False),
+        (after(4), {}, False, True),
+        (after(4), {}, True, False),
+        (after(5), {}, False, True),
+        (after(1, best=best(1)), {}, False, True),
+        (after(2, best=best(1)), {}, False, False),
+        (after(1), {"save": True}, True, True),
+        (after(1), {"stop": True}, False, True),
+        (after(1), {"stop": True}, True, False),
+        (after(7, finished="patience"), {}, False, True),
     ],
 )
-def test_when_to_save_and_whether_to_go_on(state, requests, is_saved, save, go_on):
+def test_when_to_save(state, requests, is_saved, save):
     config = Checkpoint(every_steps=4, keep_every_steps=5)
-    assert policy.decide(config, state, Requests(**requests), lambda _: is_saved) == (save, go_on)
+    assert policy.should_save(config, state, Requests(**requests), lambda: is_saved) == save
 
 
 @pytest.mark.parametrize(
@@ -150,8 +148,7 @@ def test_a_best_by_another_metric_is_forgotten():
 
 def test_the_clock_asks_for_saves_and_then_for_a_stop():
     minute = 0
-    watchdog = Watchdog(60, collections.defaultdict(float))
-    control = Control(Group(), watchdog, 2.5, 7.5, clock=lambda: 60 * minute)
+    control = Control(Group(), 2.5, 7.5, clock=lambda: 60 * minute)
     saves, stops = [], []
     for minute in range(1, 10):
         requests = control.agree()

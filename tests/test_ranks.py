@@ -2,14 +2,13 @@
 
 import os
 import signal
-import sys
 from pathlib import Path
 
 import pytest
 from harness import (
+    FRESH,
     all_gone,
     cli,
-    execute,
     free_port,
     job,
     losses,
@@ -64,7 +63,7 @@ def test_a_rank_that_dies_is_named():
 
 
 def test_a_stall_shows_each_ranks_phase_and_stack():
-    child = start("train", job(parallel__timeout_s=12), TWO, env={"FAULT": "pause eval 12 1"})
+    child = start("train", job(parallel__timeout_s=4), TWO, env={"FAULT": "pause eval 12 1"})
     processes = paused(child)
     result = child.wait()
     assert result.code == 1 and result.err.count("stalled for more than parallel.timeout_s") == 1
@@ -74,17 +73,17 @@ def test_a_stall_shows_each_ranks_phase_and_stack():
 
 
 def test_a_rank_that_is_frozen_cannot_keep_the_others_waiting():
-    result = cli("train", job(parallel__timeout_s=12), TWO, env={"FAULT": "freeze step 3 0"})
+    result = cli("train", job(parallel__timeout_s=4), TWO, env={"FAULT": "freeze step 3 0"})
     assert result.code == 1 and "rank 0 did not answer" in result.err
 
 
 def test_a_single_process_that_stalls_says_where():
-    result = cli("train", job(parallel__timeout_s=4), env={"FAULT": "pause step 3"})
+    result = cli("train", job(parallel__timeout_s=2), env={"FAULT": "pause step 3"})
     assert result.code == 1 and "rank 0, in a step" in result.err and "in _pause" in result.err
 
 
 def test_killing_the_launcher_leaves_no_rank_or_worker():
-    child = start("train", job(data__workers=1), TWO, env={"FAULT": "pause step 3 0"})
+    child = start("train", job(data__workers=1), TWO, env={"FAULT": "pause step 3 0", **FRESH})
     processes = paused(child)
     assert len(processes) >= 4
     os.kill(child.pid, signal.SIGKILL)
@@ -92,16 +91,12 @@ def test_killing_the_launcher_leaves_no_rank_or_worker():
 
 
 def nodes(*launches):
-    """One torchrun for each of (overrides, fault, working folder), each with one rank."""
-    port, name = free_port(), Path("job.yaml").absolute()
+    """One rank for each of (overrides, fault, working folder), as torchrun would start it."""
+    env = {"WORLD_SIZE": len(launches), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    env |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+    name = Path("job.yaml").absolute()
     return [
-        execute(
-            *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(launches)}"),
-            *(f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"),
-            *("-m", "tpuloop.train", name, *overrides),
-            env={"FAULT": fault},
-            cwd=folder,
-        )
+        start("train", name, *overrides, env={**env, "RANK": node, "FAULT": fault}, cwd=folder)
         for node, (overrides, fault, folder) in enumerate(launches)
     ]
 

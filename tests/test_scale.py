@@ -16,11 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tpuloop
-from tpuloop.checkpoint import history, parts, progress
-from tpuloop.checkpoint.lease import Lease
+from tpuloop.checkpoint import bucket, history
 from tpuloop.checkpoint.manifest import StoredTensor
-from tpuloop.checkpoint.mounts import trap_of
-from tpuloop.checkpoint.run_folder import open_storage
+from tpuloop.checkpoint.run_folder import Lease, mount_warning, open_storage
 from tpuloop.checkpoint.slices import HostSlice
 from tpuloop.checkpoint.write import Writer
 from tpuloop.cli import main
@@ -104,8 +102,8 @@ def test_parts_are_small_and_make_up_their_tensor(shape, size):
     whole = torch.randn(shape)
     stored = {"x": StoredTensor(dtype="float32", shape=shape, host=False, slices=[])}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parts, "SLICE_BYTES", size)
-        found = parts.in_parts({"x": [HostSlice.whole(whole)]}, stored)
+        patch.setattr(bucket, "SLICE_BYTES", size)
+        found = bucket.in_parts({"x": [HostSlice.whole(whole)]}, stored)
     again = torch.zeros(shape)
     for start, data in (piece for part in found for piece in part["x"]):
         assert data.is_contiguous() and data.nbytes <= size
@@ -130,7 +128,7 @@ def test_a_signal_while_a_save_waits_is_answered_at_once_and_costs_no_third_save
             due.append(self.state.step)
 
     def wait(writer, unless=lambda: False):
-        if due[-1:] == [4] and writer.in_flight_s() and not said:
+        if due[-1:] == [4] and writer.is_busy() and not said:
             os.kill(os.getpid(), signal.SIGTERM)
             said.append("")
         plain_wait(writer, unless)
@@ -155,18 +153,6 @@ def test_a_signal_while_a_save_waits_is_answered_at_once_and_costs_no_third_save
     assert saved_steps("run") == [2, 4] and due == [1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(
-    ("complete", "on_the_wire", "line"),
-    [
-        (0, 50e6, "50.0MB of 100MB, 5.00MB/s, 00:10 left"),
-        (90e6, 101e6, "100MB of 100MB, 10.0MB/s, 00:00 left"),
-        (20e6, 150e6, "20.0MB of 100MB complete, after moving 150MB"),
-    ],
-)
-def test_bytes_that_are_sent_again_do_not_pass_for_progress(complete, on_the_wire, line):
-    assert progress.pace(complete, on_the_wire, 100e6, 10) == line
-
-
 def test_a_launch_decodes_only_the_end_of_the_speeds_and_passes_over_damage(monkeypatch):
     lines = [metrics.encode_row(step, {"speed/samples_per_s": 1.5}) for step in range(1, 1001)]
     lines[3], lines[994] = b"\0\0\n", b"[1]\n"
@@ -184,9 +170,13 @@ def test_mounts_that_are_not_disks_are_named():
         "/dev/root / ext4 rw 0 0\nb /mnt/my\\040b fuse.gcsfuse rw 0 0\n"
         "drive /content/drive fuse.drive rw 0 0\ntmpfs /content/drive/tmp tmpfs rw 0 0\n"
     )
-    assert "gs://bucket/run" in trap_of(Path("/mnt/my b/run"), table)
-    assert "uploads in the background" in trap_of(Path("/content/drive/MyDrive/run"), table)
-    assert trap_of(Path("/content/drive/tmp/run"), table) is trap_of(Path("/mnt/my"), table) is None
+    assert "gs://bucket/run" in mount_warning(Path("/mnt/my b/run"), table)
+    assert "uploads in the background" in mount_warning(Path("/content/drive/MyDrive/run"), table)
+    assert (
+        mount_warning(Path("/content/drive/tmp/run"), table)
+        is mount_warning(Path("/mnt/my"), table)
+        is None
+    )
 
 
 class Odd(jobs.Net):

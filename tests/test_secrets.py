@@ -107,15 +107,15 @@ def test_a_run_whose_checkpoint_has_a_secret_resumes_and_is_told_once(capsys, mo
 
 def test_the_command_line_that_wandb_records_has_no_secret():
     pytest.importorskip("wandb")
-    from harness import python
-
-    from tpuloop.report.wandb import records
+    from harness import python, wandb_records
 
     given = "params.login={password: hunter2}", "params.note=kept"
     name = job(log__to=["wandb"], train__steps=2)
     env = {"WANDB_X_DISABLE_META": "false"}  # with stats off, it still asks the machine nothing
     python("-m", "tpuloop.train", name, *given, env=env).ok()
     (file,) = Path("run").glob("wandb/offline-run-*/*.wandb")
-    (arguments,) = {json.dumps([*r.environment.args]) for r in records(file) if r.environment.args}
+    (arguments,) = {
+        json.dumps([*r.environment.args]) for r in wandb_records(file) if r.environment.args
+    }
     assert json.loads(arguments) == [name, f"params.login={GONE}", "params.note=kept"]
     assert places("hunter2") == []

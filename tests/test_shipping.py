@@ -48,8 +48,12 @@ def test_every_public_name_and_hook_is_in_the_manual():
 
 def test_links_between_the_docs_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            titles = re.findall("^#+ (.*)", target.read_text().lower(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, f"{page.name}: {path}#{anchor}"
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", "train --help", "verify --help"])
@@ -64,8 +68,7 @@ def test_init_never_overwrites(capsys):
     assert [path.name for path in Path().iterdir()] == ["my_job.py"]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_outside_the_checkout_writes_a_starter_that_trains(source):
+def test_an_install_outside_the_checkout_writes_a_starter_that_trains():
     def run(*command, cwd=None):
         return execute(*command, env={"PYTHONPATH": ""}, cwd=cwd).wait().ok().out
 
@@ -75,14 +78,8 @@ def test_an_install_outside_the_checkout_writes_a_starter_that_trains(source):
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "source")
     pip = sys.executable, "-m", "pip"
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "./source")
-        (package,) = Path().glob("tpuloop-*.whl")
-    else:
-        author = "-c", "user.name=test", "-c", "user.email=test@example.com"
-        for command in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
-            run("git", *command, cwd="source")
-        package = f"git+{Path('source').absolute().as_uri()}"
+    run(*pip, "wheel", "--no-deps", "./source")
+    (package,) = Path().glob("tpuloop-*.whl")
 
     # A fresh environment that borrows this one's dependencies, and not its tpuloop.
     run(sys.executable, "-m", "venv", "--without-pip", "env")

@@ -8,6 +8,7 @@ from pathlib import Path
 import jobs
 import pytest
 from harness import (
+    FRESH,
     all_gone,
     assert_same_run,
     checkpoints,
@@ -65,7 +66,9 @@ def test_a_signal_to_the_group_saves_and_the_run_resumes_exactly(device, number)
 )
 def test_all_ranks_commit_at_the_same_step(number, target, where):
     name = job(parallel__processes=2, data__workers=1, eval__every_steps=4)
-    child = start("train", name, env={"FAULT": f"pause {where}"})
+    child = start(
+        "train", name, env={"FAULT": f"pause {where}", **(FRESH if target == "group" else {})}
+    )
     result = signal_while_paused(child, number, target)
     assert result.code == 128 + number, result.err
     assert saved_steps() == [4] and "Traceback" not in result.err

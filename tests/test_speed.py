@@ -9,13 +9,25 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from harness import HF, ON_XLA, Child, assert_same_run, cli, config, fit, isolated, job, on, rows
+from harness import (
+    HF,
+    ON_XLA,
+    Child,
+    assert_same_run,
+    cli,
+    config,
+    fit,
+    isolated,
+    job,
+    on,
+    rows,
+    wandb_records,
+)
 from torch import nn
 
 import tpuloop
-from tpuloop.backends import peaks
+from tpuloop.backends.dry_run import count_flops
 from tpuloop.report import speed
-from tpuloop.report.flops import count_flops
 
 
 def speeds(run="run"):
@@ -103,14 +115,14 @@ def test_a_llamas_flops_are_those_of_the_usual_formula():
     def count():
         import hf_jobs
 
-        from tpuloop import hf
+        from tpuloop.hf import training as hf
 
         sizes = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2}
         model = hf_jobs.model("llama", **sizes, tie_word_embeddings=False)
         ids = torch.ones(2, 600, dtype=torch.long)
         batch = {"input_ids": ids, "labels": ids, "attention_mask": ids}
         plain = count_flops(model, batch)
-        hf.recompute_blocks(model, "xla")
+        hf.recompute_layers(model, "xla")
         matrices = [
             p for name, p in model.named_parameters() if p.dim() == 2 and "embed" not in name
         ]
@@ -137,7 +149,7 @@ def test_a_llamas_flops_are_those_of_the_usual_formula():
     ],
 )
 def test_chips_are_known_by_name(chip, peak):
-    assert peaks.peak_flops(chip) == peak
+    assert speed.peak_flops(chip) == peak
 
 
 class Noisy(jobs.Job):
@@ -152,12 +164,11 @@ class Noisy(jobs.Job):
             time.sleep(200)
 
 
-def test_wandb_goes_on_in_one_run_with_every_point_once():
+def test_wandb_goes_on_in_one_run_whose_newest_folder_has_every_point_once():
     pytest.importorskip("wandb")
-    from tpuloop.report.wandb import records
 
     def points(file):
-        for record in (each for each in records(file) if each.HasField("history")):
+        for record in (each for each in wandb_records(file) if each.HasField("history")):
             row = {
                 "/".join(i.nested_key) or i.key: json.loads(i.value_json)
                 for i in record.history.item
@@ -165,7 +176,7 @@ def test_wandb_goes_on_in_one_run_with_every_point_once():
             yield {"_step": record.history.step.num} | row
 
     def sent():
-        return [row for file in sorted(Path("run").rglob("*.wandb")) for row in points(file)]
+        return [row for file in sorted(Path("run").rglob("*.wandb"))[-1:] for row in points(file)]
 
     changes = {"eval__every_steps": 2, "checkpoint__every_steps": 4, "log__to": ["wandb"]}
     work = Noisy(config(**changes)).fit

@@ -194,33 +194,6 @@ def test_a_new_state_is_at_the_start():
         assert state.metrics == {} and state.scheduler is None
 
 
-def test_step_and_samples_can_be_assigned_and_training_goes_on_from_there():
-    class Late(tpuloop.Engine):
-        def setup(self):
-            self.state.step, self.state.samples = 10, 72
-
-    states = Late(config(engine=None)).steps()
-    assert [(s.step, s.samples, s.epoch) for s in states] == [(11, 80, 2), (12, 88, 2)]
-
-
-def test_pad_collate_has_its_released_attributes():
-    pad = tpuloop.PadCollate([8, 4])
-    assert pad.lengths == [4, 8]
-    assert pad.values == {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": -100}
-    longest = tpuloop.PadCollate([8, 4], {0: -1}).longest_only()
-    assert (longest.lengths, longest.values) == ([8], {0: -1})
-
-
-def test_warmup_decay_has_its_released_attributes():
-    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    scheduler = tpuloop.WarmupDecay(optimizer, 4, "linear", 0.5, 10)
-    assert isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler)
-    assert (scheduler.warmup_steps, scheduler.decay) == (4, "linear")
-    assert (scheduler.final_factor, scheduler.total_steps) == (0.5, 10)
-    assert scheduler.optimizer is optimizer and scheduler.base_lrs == [1.0]
-    assert (scheduler.last_epoch, scheduler.get_last_lr()) == (0, [0.25])
-
-
 def test_checkpoints_has_its_released_attributes():
     with tpuloop.Checkpoints("run", model=torch.nn.Linear(1, 1)) as checkpoints:
         assert checkpoints.step == 0

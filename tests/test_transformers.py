@@ -126,9 +126,10 @@ def test_recomputed_layers_give_adapters_their_gradients(device, how):
 @pytest.mark.parametrize(("family", "padded"), [("llama", False), ("t5", True)])
 def test_long_sequences_go_in_blocks_and_are_replayed_in_shards(family, padded):
     def train(jobs):
-        from tpuloop.hf import memory
 
-        memory.BLOCK = 5
+        from tpuloop.hf import patches
+
+        patches.BLOCK = 5
         job, changes = (lambda: jobs.model(family), jobs.rows(family, padded)), {"data__eval": None}
         untrained(jobs, *job)
         jobs.fit(*job, run_dir="cpu", **changes)
@@ -144,13 +145,13 @@ def test_the_graph_of_a_long_sequence_has_neither_all_scores_nor_all_logits():
     def shapes(jobs):
         import torch_xla
 
-        from tpuloop import hf
+        from tpuloop.hf import training as hf
 
         ids = torch.ones(1, 1100, dtype=torch.long).to("xla")
         for recomputes in (False, True):
             model = jobs.model("llama", num_hidden_layers=1).to("xla")
             hf.prepare(model, "xla")
-            assert not recomputes or hf.recompute_blocks(model, "xla")
+            assert not recomputes or hf.recompute_layers(model, "xla")
             model(input_ids=ids, labels=ids).loss.backward()
             graph = torch_xla._XLAC._get_xla_tensors_hlo([p.grad for p in model.parameters()])
             assert ("f32[1,2,1100,1100]" in graph) != recomputes

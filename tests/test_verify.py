@@ -8,7 +8,7 @@ import time
 import jobs
 import pytest
 import torch
-from harness import cli, job
+from harness import FRESH, cli, job
 
 
 class Untracked(jobs.Job):
@@ -49,9 +49,9 @@ def data(name):
     return {"data__train": {"_target_": f"test_verify.{name}"}}
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes):
-    result = cli("verify", job(), "--steps", 4, f"parallel.processes={processes}").ok()
+@pytest.mark.parametrize(("processes", "env"), [(1, FRESH), (2, {})])
+def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes, env):
+    result = cli("verify", job(), "--steps", 4, f"parallel.processes={processes}", env=env).ok()
     assert ("2 " in result.out.partition("Checked on CPU")[2]) == (processes == 2)
     assert "OK: steps 1 to 4 are bit-identical" in result.out
     assert os.listdir() == ["job.yaml"]

@@ -379,7 +379,7 @@ def test_reading_a_run_needs_nothing_that_windows_lacks():
         command = importlib.import_module("tpuloop.cli").main
         assert command(["inspect", "run"]) == command(["export", "run", "out"]) == 0
         assert "head.bias" in importlib.import_module("tpuloop").load("run")["model"]
-        importlib.import_module("tpuloop.cli.plot")
+        importlib.import_module("tpuloop.cli.inspect")
 
     fit("train.steps=1")
     isolated(read)

@@ -8,9 +8,8 @@ import pytest
 import torch
 from harness import assert_same_run, cli, job
 
-from tpuloop.data import worker_count
-from tpuloop.data.worker_count import WorkerCount
-from tpuloop.trees import pack
+from tpuloop.data.workers import WorkerCount
+from tpuloop.values import pack
 
 pytestmark = pytest.mark.core
 
@@ -20,12 +19,13 @@ def large_host(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 6)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
     monkeypatch.setattr(os, "sysconf", lambda _: 2**30)
-    monkeypatch.setattr(worker_count, "MEMORY_LIMIT", Path("absent"))
+    monkeypatch.setattr("tpuloop.data.workers.MEMORY_LIMIT", Path("absent"))
 
 
 def after_steps(count, making_s, waited_s, limit=16):
     count.start(limit, can_restart=True)
-    batch = pack(torch.zeros(3))._replace(making_s=making_s)
+    batch = pack(torch.zeros(3))
+    count.making_times.append(making_s)
     for _ in range(100):
         if count.observe([batch], waited_s):
             count.start(limit, can_restart=True)
@@ -53,7 +53,7 @@ def test_the_count_and_the_advice(setting, making_s, waited_s, limit, count, adv
 @pytest.mark.parametrize(("limit", "count"), [("max", 6), (str(2**20), 2)])
 def test_workers_are_added_only_within_a_containers_memory(limit, count, large_host, monkeypatch):
     Path("memory.max").write_text(f"{limit}\n")
-    monkeypatch.setattr(worker_count, "MEMORY_LIMIT", Path("memory.max"))
+    monkeypatch.setattr("tpuloop.data.workers.MEMORY_LIMIT", Path("memory.max"))
     assert after_steps(WorkerCount(None, usual=2), making_s=0.05, waited_s=1).count == count
 
 
@@ -67,8 +67,8 @@ class Watched(jobs.Points):
 @pytest.mark.xla
 def test_cheap_samples_leave_the_workers_and_the_run_is_the_same():
     Path("lenient.py").write_text(
-        "import jobs\nfrom tpuloop.data import worker_count\n"
-        "worker_count._CHEAP_S = 100\nclass Job(jobs.Job): pass"
+        "import jobs\nfrom tpuloop.data import workers\n"
+        "workers._CHEAP_S = 100\nclass Job(jobs.Job): pass"
     )
     changes = {"engine": "lenient.Job", "data__train": {"_target_": "test_worker_count.Watched"}}
     name = job(**changes, device="xla", train__steps=20, train__compile=True, data__eval=None)

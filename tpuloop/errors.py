@@ -31,12 +31,8 @@ class CheckpointError(Error):
     """State cannot be saved, or a run has no checkpoint that can be read."""
 
 
-class SharedFailure(Exception):
-    """All ranks have stopped together because of `error`, between steps, so they can still save."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(error)
-        self.error = error
+class OutOfStep(Error):
+    """The ranks did not run the same parts of a model that they compute together."""
 
 
 class Interrupted(SystemExit):
@@ -45,6 +41,17 @@ class Interrupted(SystemExit):
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
         self.signal = signal.Signals(number)
+
+
+def on_all_ranks(error: Exception) -> Exception:
+    """Mark an error that all ranks raise together, between steps, so that they can still save."""
+    vars(error)["on_all_ranks"] = True
+    return error
+
+
+def error_with_status(status: int, text: str) -> Error:
+    """The reverse of `describe`, for an error in another process."""
+    return ConfigError(text) if status == ConfigError.status else Error(text)
 
 
 def describe(error: BaseException) -> tuple[int, str]:
@@ -67,3 +74,11 @@ def some(names: Iterable[object], limit: int = 5) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def brief(error: Exception) -> str:
+    """An exception and where it was raised, on one line."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    real = [frame for frame in frames if "importlib" not in frame.filename]
+    where = f" ({real[-1].filename}, line {real[-1].lineno})" if real else ""
+    return f"{type(error).__name__}: {error}{where}"

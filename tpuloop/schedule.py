@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import (
     LambdaLR,
     LRScheduler,
-    OneCycleLR,
     ReduceLROnPlateau,
     SequentialLR,
 )
@@ -129,10 +128,6 @@ def horizon(scheduler: Any, start: int = 0) -> Horizon | None:
             arguments |= getattr(function, "keywords", {})
         ends += [Horizon(name, start + arguments[name]) for name in _ENDS if arguments.get(name)]
     return min(ends, key=lambda end: end.step, default=None)
-
-
-def ends_with_an_error(scheduler: Any) -> bool:
-    return any(isinstance(part, OneCycleLR) for part in schedulers_in(scheduler))
 
 
 def watches_metric(scheduler: Any) -> bool:

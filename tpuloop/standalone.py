@@ -9,18 +9,15 @@ from typing import Any
 
 import torch
 
-from tpuloop.backends.device import open_device
-from tpuloop.backends.layout import Layout
+from tpuloop.backends.base import Layout, open_device
 from tpuloop.checkpoint import snapshot
-from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS, Header
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.retention import Retention
-from tpuloop.checkpoint.run_folder import Candidates, RunFolder
+from tpuloop.checkpoint.run_folder import Candidates, Lease, RunFolder
 from tpuloop.checkpoint.write import Save, Writer
-from tpuloop.data.generators import OwnGenerators
-from tpuloop.data.indexed import TrainSource
-from tpuloop.data.seeding import Purpose, seed_host
+from tpuloop.data.batches import TrainSource
+from tpuloop.data.seeding import OwnGenerators, Purpose, seed_host
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, some
 from tpuloop.process import warn
@@ -113,10 +110,10 @@ class Checkpoints:
         self.step, self._highest = step, max(step, self._highest)
 
     def _restore(self) -> None:
-        survey = self._folder.survey()
-        if not survey.has_saved:
+        listing = self._folder.listing()
+        if not listing.has_saved:
             return
-        candidates = Candidates(self._folder, survey.committed)
+        candidates = Candidates(self._folder, listing.committed)
         checkpoint, states = candidates.read_newest(self._read)
         for name, why in candidates.damaged.items():
             warn(f"{self._folder.url_of(name)} is damaged: {why}")

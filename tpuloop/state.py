@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 import pydantic
@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop.errors import ConfigError
-from tpuloop.trees import tensors_in
+from tpuloop.values import tensors_in
 
 T = TypeVar("T")
 Finish = Literal["length", "request", "patience"]
@@ -24,6 +24,8 @@ ENDLESS = 2**53  # the length of a run that only its stream's last epoch will en
 RULES = 2
 ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed is saved
 STREAM = "data.train"  # the name under which a stream's position is tracked
+SKIP_NORMS = "train.skip"  # and that of the recent gradient norms
+STEP_HOOKS = "update", "loss", "before_optimizer_step"  # those of an engine that a step calls
 _RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
 
 
@@ -104,7 +106,7 @@ class State:
         self.first_values: dict[str, dict[str, str]] = {}  # checksums of buffers and the like
         self.checksums: dict[str, str] = {}  # of the model's weights, if some may be left out
         self.awaits_weights = False  # built on meta, so a restore has nothing to spoil
-        self.weights_are_spoilt = False  # a restore has begun to write over them
+        self.weights_are_overwritten = False  # a restore has begun to write over them
         self._building = False
 
         # Kept at hand by `refresh`, since each step needs them:
@@ -116,10 +118,6 @@ class State:
     def samples(self) -> int:
         """Samples trained on, which is the position in the data."""
         return self.cursor.samples
-
-    @samples.setter
-    def samples(self, samples: int) -> None:
-        self.cursor.samples = samples
 
     @property
     def epoch(self) -> int:
@@ -199,6 +197,9 @@ class State:
         main = {name: getattr(self, name, None) for name in ("model", "optimizer", "scheduler")}
         return {name: obj for name, obj in main.items() if obj is not None} | self.tracked
 
+    def name_of(self, optimizer: Optimizer) -> str:
+        return next(name for name, each in self.optimizers.items() if each is optimizer)
+
     def modules(self) -> list[nn.Module]:
         """The model, and the other modules that were tracked or placed."""
         tracked = [obj for obj in self.entries().values() if isinstance(obj, nn.Module)]
@@ -229,6 +230,16 @@ class State:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def saved_buffers(modules: Iterable[nn.Module]) -> list[tuple[dict[str, Any], str]]:
+    """The table and the name of each buffer that a checkpoint holds. The others are caches."""
+    return [
+        (module._buffers, name)
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
 
 
 def _same_or(old: list[T], new: list[T]) -> list[T]:

@@ -1,50 +1,22 @@
-"""Everything that differs between machines. A back end is a device and a layout."""
+"""Everything that differs between machines. This file opens the back end that a job gets."""
 
+import contextlib
 import importlib.util
 import os
+import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from tpuloop.backends import choice, tpu
+from tpuloop.backends.base import Layout, open_device
 from tpuloop.backends.choice import Host
-from tpuloop.backends.device import Batches, Device, open_device
-from tpuloop.backends.layout import Layout
-from tpuloop.backends.replicated import Replicated
-from tpuloop.data.seeding import Purpose, seed_host
 from tpuloop.distributed.group import Group, world_size
 from tpuloop.errors import ConfigError
 
-
-class Backend:
-    """The `device` computes. The `layout` spreads the model and the batch over devices."""
-
-    def __init__(self, layout: Layout, group: Group, seed: int) -> None:
-        self.device: Device = layout.device
-        self.layout, self.group, self.run_seed = layout, group, seed
-        # Checkpoints record this. Equal descriptions compute bit-identical results.
-        self.description = self.device.name + layout.description
-        self._compile_seconds = self.device.compile_seconds()
-
-    def to_device(self, batches: Batches, rows: int, ahead: bool) -> Generator[list[Tensor]]:
-        """Move batches of `rows` samples. On XLA, MpDeviceLoader moves them `ahead` of the step."""
-        return self.device.feed(batches, self.layout.input_sharding(rows), ahead)
-
-    def seed(self, purpose: Purpose, *counters: int) -> None:
-        """Seed the host's generators and the device's."""
-        self.device.seed(seed_host(self.run_seed, purpose, *counters))
-
-    def sync(self, exposed: Callable[[], list[Tensor]] | None = None) -> None:
-        """XLA runs what it has traced. After user code, give it the tensors that were exposed."""
-        self.layout.release()
-        self.device.sync(exposed)
-
-    def new_compile_seconds(self) -> float:
-        """The time spent compiling since the last call."""
-        before, self._compile_seconds = self._compile_seconds, self.device.compile_seconds()
-        return self._compile_seconds - before
+_SHAPES = 64
+_TORCHS_DEFAULT = 8
 
 
 def this_host(device: str) -> Host:
@@ -54,12 +26,12 @@ def this_host(device: str) -> Host:
     loaded = {"torch_xla"} if sys.modules.get("torch_xla") else set()
     if {"TPU_LIBRARY_PATH", "PTXLA_TPU_LIBRARY_PATH"} & os.environ.keys():
         loaded.add("libtpu")  # each runtime notes there which one it has found
-    chips = tpu.chips()
+    chips = len(tpu.generations())
     if torch._C._get_privateuse1_backend_name() == "tpu":
-        from tpuloop.backends.torchtpu import runtime
+        from tpuloop.backends.torchtpu import host_chips
 
         loaded.add("torch_tpu")
-        chips = runtime.chips()
+        chips = host_chips()
     may_use_cuda = device.startswith(("auto", "cuda")) and torch.cuda.is_available()
     gpus = torch.cuda.device_count() if may_use_cuda else 0
     environment, group_size = dict(os.environ), world_size()
@@ -68,19 +40,14 @@ def this_host(device: str) -> Host:
     )
 
 
-def resolve(device: str) -> tuple[str, int | None]:
-    """The type of device that the `device` setting means here, and its index if it names one."""
-    index = device.partition(":")[2]
-    return choice.runtime(device, this_host(device)), int(index) if index else None
-
-
 def open_layout(device: str, shard: bool, group: Group) -> Layout:
     """`group` has the ranks that each take a chip. A process that is to drive them all is alone."""
-    kind, index = resolve(device)
+    kind = choice.runtime(device, this_host(device))
+    index = int(device.partition(":")[2]) if ":" in device else None
     if index is not None and group.size > 1:
         raise ConfigError(f"device: {device} is one chip, so it cannot serve several processes")
     if kind == "tpu":
-        from tpuloop.backends.torchtpu.runtime import open_torchtpu
+        from tpuloop.backends.torchtpu import open_torchtpu
 
         return open_torchtpu(shard, group)
     if kind == "xla":
@@ -95,13 +62,15 @@ def open_layout(device: str, shard: bool, group: Group) -> Layout:
         from tpuloop.backends.sharded import Sharded  # FSDP is slow to import
 
         return Sharded(own_device, group)
+    from tpuloop.backends.replicated import Replicated
+
     return Replicated(own_device, group)
 
 
 def launch_environment(kind: str, count: int) -> dict[str, str]:
     """The variables that `count` ranks need to reach their devices. Refuses if they could not."""
     if kind == "tpu":
-        from tpuloop.backends.torchtpu import runtime as torchtpu
+        from tpuloop.backends import torchtpu
 
         return torchtpu.launch_environment(count)
     if kind == "xla" and "torch_xla" in sys.modules:
@@ -109,3 +78,40 @@ def launch_environment(kind: str, count: int) -> dict[str, str]:
 
         xla.check_can_launch()
     return {}
+
+
+@contextlib.contextmanager
+def more_dynamo_shapes() -> Iterator[None]:
+    """Dynamo compiles a function for 8 shapes, and runs it eagerly for any more.
+
+    Which shapes come first changes at a resume, and compiled code does not round as eager code
+    does. So raise the limit, unless the user has set one.
+    """
+    import torch._dynamo  # slow, and only needed with train.compile
+
+    limit = torch._dynamo.config.recompile_limit
+    with torch._dynamo.config.patch(recompile_limit=_SHAPES if limit == _TORCHS_DEFAULT else limit):
+        yield
+
+
+def times_at_shape_limit() -> int:
+    """How often Dynamo has given up compiling in this process, because of the limit."""
+    if "torch._dynamo.utils" not in sys.modules:
+        return 0
+    refusals = torch._dynamo.utils.counters["unimplemented"]
+    return sum(count for why, count in refusals.items() if re.search("recompile.limit", why))
+
+
+@contextlib.contextmanager
+def deterministic() -> Iterator[None]:
+    """Inside, each operation gives the same bits every time, or raises an error that names it."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False  # it times
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark

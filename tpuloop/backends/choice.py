@@ -49,14 +49,14 @@ def auto_processes(device: str, host: Host) -> int:
     kind = runtime(device, host)
     if kind not in ("tpu", "cuda") or ":" in device:
         return 1
-    if cluster.place(host.env).has_own_chip or host.group_size > 1:
+    if cluster.rank_info(host.env).has_own_chip or host.group_size > 1:
         return 1
     return max(_chips(kind, host), 1)
 
 
 def choose(device: str, processes: int, host: Host) -> Choice:
     """Refuses what cannot work, and warns of chips that would be left idle."""
-    kind, place = runtime(device, host), cluster.place(host.env)
+    kind, place = runtime(device, host), cluster.rank_info(host.env)
     if problem := _runtime_problem(device, kind, host):
         raise ConfigError(f"device: {device}: {problem}")
     chips, named = _chips(kind, host), ":" in device
@@ -92,7 +92,7 @@ def choose(device: str, processes: int, host: Host) -> Choice:
 
 def check_lone_host(host: Host) -> str | None:
     """For SPMD, once the runtime has found no other host. Returns a warning, if one is due."""
-    place = cluster.place(host.env)
+    place = cluster.rank_info(host.env)
     size = max(place.size, host.group_size)
     if size == 1:
         return None
@@ -111,7 +111,7 @@ def check_lone_host(host: Host) -> str | None:
 def own_gpu(host: Host) -> int:
     """A replica's GPU. A scheduler that sets no LOCAL_RANK may show each task only its own."""
     shown_one = host.gpus == 1 and "LOCAL_RANK" not in host.env
-    return 0 if shown_one else cluster.place(host.env).local_rank
+    return 0 if shown_one else cluster.rank_info(host.env).local_rank
 
 
 def _runtime_problem(device: str, kind: str, host: Host) -> str | None:
@@ -159,7 +159,7 @@ def _check_count(device: str, kind: str, processes: int, host: Host) -> None:
 def _can_run_spmd(chips: int, host: Host) -> bool:
     if host.env.get("XLA_USE_SPMD") == "1":  # torch_xla notes there that it has begun to
         return True
-    has_peers = cluster.place(host.env).has_own_chip or host.group_size > 1
+    has_peers = cluster.rank_info(host.env).has_own_chip or host.group_size > 1
     return chips > 1 and (_xla_device(host) == "TPU" or not has_peers)  # CPUs cannot span hosts
 
 
@@ -187,7 +187,7 @@ def _install(extra: str) -> str:
 
 def _to_use_all(chips: int, host: Host) -> str | None:
     """None if other ranks may have the other chips."""
-    place = cluster.place(host.env)
+    place = cluster.rank_info(host.env)
     if place.size > 1 and host.env.get("LOCAL_WORLD_SIZE") == "1":
         return f"Give torchrun --nproc-per-node={chips}."
     if place.has_own_chip or (place.size == 1 and host.group_size > 1):

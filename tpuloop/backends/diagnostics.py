@@ -2,12 +2,13 @@
 
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from tpuloop.trees import Packed
+from tpuloop.process import warn_once
+from tpuloop.values import Packed
 
 _WARM_UP = 5  # steps of a launch that are expected to compile
 _SPARE_COMPILES = 3  # XLA also compiles anew when a rate reaches exactly 0, and the like
@@ -23,8 +24,8 @@ _CURES = {  # by a file of Transformers
 class Recompiles:
     """Warns once. `few_shapes` says that batches are padded to a few lengths already."""
 
-    def __init__(self, compiler: str, warn: Callable[[str], None], few_shapes: bool) -> None:
-        self._compiler, self._warn, self._few_shapes = compiler, warn, few_shapes
+    def __init__(self, compiler: str, few_shapes: bool) -> None:
+        self._compiler, self._few_shapes = compiler, few_shapes
         self._steps, self._odd_compiles, self._has_warned = 0, 0, False
         self._latest: list[torch.Size] = []  # the shapes of the latest micro-batch
         self._seen: set[tuple[torch.Size, ...]] = set()
@@ -49,7 +50,7 @@ class Recompiles:
         else:
             return
         self._has_warned = True
-        self._warn(text)
+        warn_once(text)
 
     def _change(self, batches: Sequence[Packed]) -> str | None:
         """What is new about a step's micro-batches, if anything."""

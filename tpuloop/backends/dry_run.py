@@ -1,7 +1,9 @@
-"""Run a copy of a model on the meta device, which computes nothing and leaves the model alone."""
+"""Run a copy of a model on the meta device, which computes nothing, as to count its FLOPs."""
 
 import collections
 import copy
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from tpuloop.values import blank, map_leaves, tensors_in
+
 _MOST_READS = 10_000  # a loop that waits for a value would never end
-
-
-def blank(tensor: Tensor) -> Tensor:
-    """All floats are fp32, since there is no autocast to make them agree."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return torch.empty(tensor.shape, dtype=dtype, device="meta", requires_grad=tensor.requires_grad)
 
 
 def blank_copy(model: nn.Module) -> nn.Module:
@@ -31,6 +29,7 @@ def blank_copy(model: nn.Module) -> nn.Module:
                     own[name] = collections.OrderedDict()
                 elif not name.startswith(("__composable", "_compiled_call")) and name != "forward":
                     own[name] = copy.deepcopy(value, memo)
+    _simplify(memo[id(model)])
     return memo[id(model)]
 
 
@@ -59,3 +58,39 @@ class DryRun(TorchDispatchMode):
         if (count := flop_registry.get(function.overloadpacket)) and not recomputes:
             self.flops += count(*args, **kwargs, out_val=result)
         return result
+
+
+def count_flops(model: nn.Module, batch: Any) -> int:
+    """Of matrix products, convolutions and attention, for a batch of these shapes."""
+    model, batch = blank_copy(model), map_leaves(batch, Tensor, blank)
+    with torch.enable_grad(), torch.device("meta"), DryRun() as run:
+        output = _call(model, batch)
+        loss = output.get("loss") if isinstance(output, Mapping) else None
+        ends = [each for each in tensors_in(output if loss is None else loss) if each.requires_grad]
+        torch.autograd.backward([each.sum() for each in ends])
+    return run.flops
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    """With the fields that the model names, or else with as many as it needs, in their order."""
+    parameters = inspect.signature(model.forward).parameters
+    if isinstance(batch, Mapping):
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if named := {k: v for k, v in batch.items() if takes_any or k in parameters}:
+            return model(**named)
+        batch = list(batch.values())
+    positional = [each for each in parameters.values() if each.kind < each.VAR_POSITIONAL]
+    needed = max(1, sum(each.default is each.empty for each in positional))
+    return model(*batch[:needed]) if isinstance(batch, tuple | list) else model(batch)
+
+
+def _simplify(module: nn.Module) -> None:
+    """Take Transformers' plain forms, whose arithmetic is the one that is usually counted."""
+    for inner in module.modules():
+        if hasattr(inner, "gradient_checkpointing"):
+            inner.gradient_checkpointing = False  # type: ignore[assignment]
+        config: Any = getattr(inner, "config", None)
+        if getattr(config, "_attn_implementation", "eager") not in ("eager", None):
+            config._attn_implementation_internal = "sdpa"
+        if hasattr(inner, "has_gate") and hasattr(config, "_experts_implementation"):
+            config._experts_implementation_internal = "batched_mm"

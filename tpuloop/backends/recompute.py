@@ -10,7 +10,8 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from tpuloop.trees import Outline, Packed, pack, tensors_in
+from tpuloop.errors import ConfigError, did_you_mean
+from tpuloop.values import Outline, Packed, pack, tensors_in
 
 T = TypeVar("T")
 
@@ -110,3 +111,36 @@ def _recompute_on_xla(function: Callable[..., Any], arguments: Packed) -> Any:
     anchor = torch.zeros((), device=arguments.tensors[0].device, requires_grad=True)
     *results, _ = checkpoint(flat, anchor.clone(), *(each.clone() for each in arguments.tensors))
     return outlines[0].fill(results)
+
+
+def find_blocks(model: nn.Module, setting: bool | list[str]) -> list[nn.Module]:
+    """The modules that `train.recompute` means."""
+    if isinstance(setting, list):
+        return [block for name in dict.fromkeys(setting) for block in _of_class(model, name)]
+    return _longest_list(model)
+
+
+def _of_class(model: nn.Module, name: str) -> list[nn.Module]:
+    if found := [module for module in model.modules() if type(module).__name__ == name]:
+        return found
+    hint = did_you_mean(name, {type(module).__name__ for module in model.modules()})
+    raise ConfigError(f"train.recompute: the model has no module of the class {name}.{hint}")
+
+
+def _longest_list(model: nn.Module) -> list[nn.Module]:
+    """Layers without weights are left alone: they may work in place, on their input."""
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential)]
+    layers = [[m for m in each.children() if any(True for _ in m.parameters())] for each in lists]
+    if longest := max(layers, key=len, default=[]):
+        return [part for layer in longest for part in _callable_parts(layer)]
+    raise ConfigError(
+        "train.recompute: the model has no ModuleList or Sequential of layers. Name the classes "
+        "of its blocks, as in train.recompute=[Block]."
+    )
+
+
+def _callable_parts(layer: nn.Module) -> list[nn.Module]:
+    """A layer may itself be a list, as of attention and an MLP, which is never called."""
+    if isinstance(layer, nn.ModuleList | nn.ModuleDict):
+        return [part for child in layer.children() for part in _callable_parts(child)]
+    return [layer]

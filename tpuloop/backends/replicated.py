@@ -4,6 +4,7 @@ This is not DistributedDataParallel, which rebuilds its buckets after the first 
 resumed run would sum in another order. These buckets depend on the model alone.
 """
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,15 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tpuloop.backends.device import Device
-from tpuloop.backends.layout import Layout
-from tpuloop.backends.lockstep import Lockstep
-from tpuloop.checkpoint.manifest import checksum
-from tpuloop.checkpoint.slices import raw
-from tpuloop.distributed.group import Group
-from tpuloop.errors import ConfigError, Error
+from tpuloop.backends.base import Device, Layout
+from tpuloop.checkpoint.slices import tensor_checksum
+from tpuloop.distributed.group import Group, host_group
+from tpuloop.errors import ConfigError, Error, OutOfStep
+from tpuloop.state import saved_buffers
 
 _BUCKET_BYTES = 32 * 2**20
+_DONE, _ALL_GATHER = 0, 1  # places, the first being that of a rank that has ended its passes
 
 
 class Replicated(Layout):
@@ -81,11 +81,9 @@ class Replicated(Layout):
 
     @torch.no_grad()
     def share_buffers(self, modules: Sequence[nn.Module]) -> None:
-        saved: dict[int, Tensor] = {}
-        for owner in nn.ModuleList(modules).modules():
-            for name, buffer in owner.named_buffers(recurse=False):
-                if name not in owner._non_persistent_buffers_set:
-                    saved[id(buffer)] = buffer
+        saved = {
+            id(t[name]): t[name] for t, name in saved_buffers(nn.ModuleList(modules).modules())
+        }
         for bucket in _buckets(saved.values()):
             shared = _as_one_message(self._broadcast, bucket)
             for buffer, values in zip(bucket, shared, strict=True):
@@ -122,7 +120,7 @@ def equalize(module: nn.Module, group: Group) -> None:
     shapes = group.all_gather({name: tensor.shape for name, tensor in tensors.items()})
     if any(each != shapes[0] for each in shapes):
         raise ConfigError(f"the ranks built {type(module).__name__} with different tensors")
-    sums = group.all_gather({name: checksum(raw(t.contiguous())) for name, t in tensors.items()})
+    sums = group.all_gather({name: tensor_checksum(t) for name, t in tensors.items()})
     for name, tensor in tensors.items():
         if any(each[name] != sums[0][name] for each in sums):
             values = tensor.contiguous()
@@ -149,3 +147,83 @@ def _as_one_message(collective: Callable[[Tensor], Tensor], tensors: list[Tensor
     flat = collective(torch.cat([tensor.reshape(-1) for tensor in tensors]))
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+class Lockstep:
+    """Before each collective inside a pass, the ranks tell each other which one it is.
+
+    FSDP2 takes for granted that all ranks run the same layers. If they do not, it pairs one layer's
+    shards with another's wherever their sizes agree, and hangs elsewhere. It has no hook before
+    its collectives, so `add` reaches into its parameter groups.
+    """
+
+    def __init__(self) -> None:
+        self._group = host_group("lockstep")
+        self._places = ["is done with the model", "calls all_gather()"]
+        self._is_used = False
+        self._held: list[Any] = []  # FSDP's record of each parameter
+
+    def add(self, name: str, unit: Any) -> None:
+        """Check the gathers and the reductions of a module that `fully_shard` has taken."""
+        group = unit._get_fsdp_state()._fsdp_param_group
+        if group is None:  # it has no parameters of its own
+            return
+        gathers, reduces = len(self._places), len(self._places) + 1
+        self._places += [f"gathers the weights of {name}", f"reduces the gradients of {name}"]
+        self._held += group.fsdp_params
+        self._is_used = True
+        unshard, post_backward = group.unshard, group.post_backward
+
+        def checked_unshard(*args: Any, **kwargs: Any) -> None:
+            if not group.is_unsharded:
+                self._meet(gathers)
+            unshard(*args, **kwargs)
+
+        def checked_post_backward(*args: Any) -> None:
+            self._match_gradients(reduces, _gathered(group.fsdp_params))
+            post_backward(*args)
+
+        group.unshard = torch.compiler.disable(checked_unshard)
+        group.post_backward = torch.compiler.disable(checked_post_backward)
+
+    def all_gather(self, value: Any) -> list[Any]:
+        self._is_used = True
+        self._meet(_ALL_GATHER)
+        return self._group.all_gather(value)
+
+    def gathered(self) -> list[Tensor]:
+        """The whole parameters that passes use in place of the shards."""
+        return _gathered(self._held)
+
+    def finish(self) -> None:
+        """Wait for all ranks to end their passes. Any that goes on with one raises OutOfStep."""
+        while self._is_used and self._group.all_max([_DONE, -_DONE, 0, 0])[0] != _DONE:
+            pass
+
+    def _match_gradients(self, place: int, parameters: list[Tensor]) -> None:
+        """A parameter that only some ranks used counts as zero on the others."""
+        used_here = [int(parameter.grad is not None) for parameter in parameters]
+        if not self._meet(place, detail=zlib.crc32(bytes(used_here)) >> 1):
+            for parameter, used in zip(parameters, self._group.all_max(used_here), strict=True):
+                if used and parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+
+    def _meet(self, place: int, detail: int = 0) -> bool:
+        """Whether `detail` is equal on all ranks. Their `place` has to be."""
+        last, minus_first, most, minus_least = self._group.all_max([place, -place, detail, -detail])
+        if last != -minus_first:
+            rule = (
+                "All must call all_gather() equally often."
+                if last == _ALL_GATHER
+                else "With parallel.shard, all ranks must run the same blocks in the same order, "
+                "and call backward() equally often. Make the choice alike on all ranks (from "
+                "state.step, say), or turn parallel.shard off."
+            )
+            raise OutOfStep(
+                f"one rank {self._places[last]} while another {self._places[-minus_first]}. {rule}"
+            )
+        return most == -minus_least
+
+
+def _gathered(held: list[Any]) -> list[Tensor]:
+    return [each._unsharded_param for each in held if hasattr(each, "_unsharded_param")]

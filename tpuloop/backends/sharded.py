@@ -17,8 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tpuloop.backends.device import Device
-from tpuloop.backends.layout import Place, Values, gradients, move, replace_tensors
+from tpuloop.backends.base import Device, Values, gradients, move, replace_tensors
 from tpuloop.backends.replicated import Replicated, equalize
 from tpuloop.checkpoint.slices import Box, HostSlice
 from tpuloop.distributed.group import Group
@@ -55,7 +54,7 @@ class Sharded(Replicated):
     def __init__(self, device: Device, group: Group) -> None:
         super().__init__(device, group)
         self.description += ", sharded"
-        self.precisions = ("fp32", "bf16")  # fp16's scaler would judge each shard on its own
+        self.precisions = ["fp32", "bf16"]  # fp16's scaler would judge each shard on its own
         members: Any = group.process_group if device.type == "cpu" else dist.group.WORLD
         self._mesh = DeviceMesh.from_group(members, device.type)
         self._roots: list[Any] = []
@@ -105,7 +104,9 @@ class Sharded(Replicated):
         self.release()
 
     @torch.no_grad()
-    def place_and_fill(self, module: nn.Module, values: Values, place: Place) -> None:
+    def place_and_fill(
+        self, module: nn.Module, values: Values, place: Callable[..., object]
+    ) -> None:
         """FSDP shards parameters that have no values yet, so here the filling comes last."""
         scalars = [p for p in module.parameters() if p.is_meta and p.dim() == 0]  # not sharded
         real = (nn.Parameter(torch.zeros_like(p, device="cpu"), p.requires_grad) for p in scalars)
@@ -195,11 +196,9 @@ def _replace_host_tensors(
     parameters = {
         p: nn.Parameter(p.to(device), p.requires_grad) for p in unit.parameters() if p.is_cpu
     }
+    own = {*parameters, *unit.buffers()}
     buffers |= {b: b.to(device) for b in unit.buffers() if b.is_cpu and b not in buffers}
-    tables: list[dict[str, Any]] = [t for m in unit.modules() for t in (m._parameters, m._buffers)]
-    for table in tables:
-        for name, old in table.items():
-            table[name] = parameters.get(old, buffers.get(old, old))
+    replace_tensors(unit, (pair for pair in (parameters | buffers).items() if pair[0] in own))
 
 
 def _local(tensor: Tensor) -> Tensor:

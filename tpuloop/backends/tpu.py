@@ -16,13 +16,5 @@ def generations() -> list[str]:
     return [name for name in found if name]
 
 
-def chips() -> int:
-    return len(generations())
-
-
-def extra() -> str:
-    return "tpu" if chips() else "xla"
-
-
 if __name__ == "__main__":
-    print(extra())
+    print("tpu" if generations() else "xla")

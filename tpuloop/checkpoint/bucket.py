@@ -12,13 +12,15 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
 import fsspec
 import fsspec.asyn
 import fsspec.config
 
+from tpuloop.checkpoint.manifest import StoredTensor
+from tpuloop.checkpoint.slices import HostSlice
 from tpuloop.checkpoint.storage import Bytes, Storage, StorageError
 from tpuloop.errors import ConfigError
 from tpuloop.process import warn
@@ -34,6 +36,11 @@ _TCP_BYTES_AT = 120  # those acknowledged and received, in Linux's tcp_info
 _CLIENT_TIMEOUT_S = 600
 LEAST_SILENCE_S = 15.0
 _TIDYING_S = 30  # for a request that a run can do without
+Slices = dict[str, list[HostSlice]]
+
+SLICE_BYTES = 8 * 2**20
+_MOST_SLICES, _FILES = 4, 64  # a file grows to that many slices, so that there are about so many
+
 
 if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiting on a dead thread
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
@@ -42,12 +49,12 @@ if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiti
 class Bucket(Storage):
     streams = _STREAMS
 
-    def __init__(self, url: str, patience_s: float) -> None:
+    def __init__(self, url: str, retry_s: float) -> None:
         scheme, _, rest = url.partition("://")
         if scheme not in _EXTRAS or not rest.strip("/"):
             raise ConfigError(f"{url} should be a local path, gs://bucket/... or s3://bucket/...")
         self.root, self._is_s3 = url.rstrip("/"), scheme == "s3"
-        self._patience_s = patience_s
+        self._retry_s = retry_s
         self._slots = threading.Semaphore(_STREAMS)
         self._answered = self._warned = -math.inf  # when each last happened
         self._wire, self._counts = 0, weakref.WeakKeyDictionary[Any, int]()
@@ -102,6 +109,9 @@ class Bucket(Storage):
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._request("delete", path, self._fs._rm_file)  # not `rm`, which expands wildcards
+
+    def in_parts(self, slices: Slices, tensors: Mapping[str, StoredTensor]) -> Sequence[Slices]:
+        return in_parts(slices, tensors)
 
     def remove_bare_folder(self, folder: str) -> None:
         inside = self.list(folder)
@@ -158,7 +168,7 @@ class Bucket(Storage):
     def _heard(self, request: Coroutine[Any, Any, Any]) -> Any:
         """The request's result, unless the whole link falls silent first."""
         future = asyncio.run_coroutine_threadsafe(request, self._fs.loop)
-        limit = max(LEAST_SILENCE_S, self._patience_s / 3)
+        limit = max(LEAST_SILENCE_S, self._retry_s / 3)
         life, since = None, time.monotonic()
         try:
             while not concurrent.futures.wait([future], limit / 20).done:
@@ -171,7 +181,7 @@ class Bucket(Storage):
             future.cancel()
 
     def _retry(self, action: str, path: str, attempt: Callable[[str], Any]) -> Any:
-        """`attempt(url)`, until it works, or the store has been down for `patience_s`."""
+        """`attempt(url)`, until it works, or the store has been down for `retry_s`."""
         url, down_since, pause = self.url(path), None, 0.5
         while True:
             try:
@@ -191,13 +201,13 @@ class Bucket(Storage):
                     raise StorageError(f"{problem}. Use a bucket that is not zonal.") from error
                 if down_since is None or self._answered > down_since:
                     down_since = now
-                if _is_refusal(error) or now + pause > down_since + self._patience_s:
+                if _is_refusal(error) or now + pause > down_since + self._retry_s:
                     raise StorageError(problem) from error
                 if now > self._warned + pause / 2:  # one line for all the transfers in flight
                     self._warned = now
                     warn(f"{problem}. Trying again in {pause:g} s.")
                 time.sleep(pause)
-                pause = min(2 * pause, 30, max(0.5, self._patience_s / 4))
+                pause = min(2 * pause, 30, max(0.5, self._retry_s / 4))
 
 
 @functools.cache
@@ -232,3 +242,33 @@ def _is_refusal(error: Exception) -> bool:
         or str(error).startswith("Forbidden")
         or getattr(error, "code", None) in (401, 403)
     )
+
+
+def in_parts(slices: Slices, tensors: Mapping[str, StoredTensor]) -> list[Slices]:
+    """Cut a rank's slices into files that a bucket takes side by side, each in one request."""
+    total = sum(each.data.nbytes for held in slices.values() for each in held)
+    limit = min(max(SLICE_BYTES, total // _FILES), _MOST_SLICES * SLICE_BYTES)
+    parts: list[Slices] = [{}]
+    used = 0
+    for key, held in slices.items():
+        for piece in (piece for each in held for piece in _cut(each, tensors[key].shape)):
+            if used and used + piece.data.nbytes > limit:
+                parts.append({})
+                used = 0
+            parts[-1].setdefault(key, []).append(piece)
+            used += piece.data.nbytes
+    return parts
+
+
+def _cut(held: HostSlice, shape: Sequence[int]) -> Iterator[HostSlice]:
+    """Into contiguous views, sized by the whole `shape`, so that all ranks make one grid."""
+    room = max(1, SLICE_BYTES // held.data.element_size())
+    if math.prod(shape) <= room:
+        yield held
+        return
+    steps = [max(1, room // math.prod(shape[dim + 1 :])) for dim in range(len(shape))]
+    corners = [range(0, size, step) for size, step in zip(held.data.shape, steps, strict=True)]
+    for corner in itertools.product(*corners):
+        spans = tuple(slice(at, at + step) for at, step in zip(corner, steps, strict=True))
+        start = tuple(map(sum, zip(held.start, corner, strict=True)))
+        yield HostSlice(start, held.data[spans])

@@ -41,10 +41,10 @@ def _choose(path: str | os.PathLike[str], step: int | str) -> Checkpoint:
     if step not in ("latest", "best") and type(step) is not int:
         raise ValueError(f'step should be "latest", "best" or a number, not {step!r}')
     folder = RunFolder(path)
-    survey = folder.contents()
-    if not survey.has_saved:
+    listing = folder.contents()
+    if not listing.has_saved:
         raise CheckpointError(f"there is no checkpoint in {folder.url}")
-    names = survey.committed
+    names = listing.committed
     if step == "latest":
         return _newest(folder, names)
     if step == "best":

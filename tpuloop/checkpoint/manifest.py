@@ -98,7 +98,9 @@ class Entry(pydantic.BaseModel):
 
     trees: Annotated[list[Any], Field(min_length=1)]
     per_rank: bool = False
-    about: Any = None  # a tree too: what the object was, for the checks on resume
+    # A tree too, which says what the object was, for the checks on resume. training/entries.py
+    # writes its keys, and 0.2 also wrote "edits".
+    about: Any = None
 
 
 class Earlier(pydantic.BaseModel):

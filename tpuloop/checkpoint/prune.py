@@ -4,16 +4,14 @@ import json
 import os
 from collections.abc import Collection, Iterable
 
-from tpuloop.checkpoint import retention
-from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import Damaged, Manifest
-from tpuloop.checkpoint.retention import Facts, Retention
-from tpuloop.checkpoint.run_folder import CHECKPOINTS, COMMITTED, KEPT, Name
+from tpuloop.checkpoint.retention import Retention, Summary, before_nan, promised, with_their_bests
+from tpuloop.checkpoint.run_folder import CHECKPOINTS, COMMITTED, KEPT, Lease, Name
 from tpuloop.checkpoint.storage import StorageError
 from tpuloop.errors import CheckpointError, some
 from tpuloop.process import warn
 
-History = dict[Name, Facts]  # oldest first
+History = dict[Name, Summary]  # oldest first
 
 _FEW = 32  # so many checkpoints are all looked at again after each save
 
@@ -26,7 +24,7 @@ class Pruner:
     def __init__(self, lease: Lease, policy: Retention) -> None:
         self._lease, self._policy = lease, policy
         self._folder, self._storage = lease.folder, lease.folder.storage
-        self._facts: dict[Name, Facts | None] = {}  # None for one that this run did not write
+        self._summaries: dict[Name, Summary | None] = {}  # None for one that this run did not write
         self._spared: set[Name] = set()  # not to be deleted in this launch
         self._nan_told: set[str] = set()
         self._has_failed = False
@@ -36,7 +34,7 @@ class Pruner:
 
     def prune(self, name: Name, manifest: Manifest) -> None:
         """`name` has just been committed. Raises only if the launch has lost its lease."""
-        self._facts[name] = Facts.of(manifest)
+        self._summaries[name] = Summary.of(manifest)
         try:
             self._lease.check_is_latest()
         except StorageError as error:
@@ -48,13 +46,15 @@ class Pruner:
             self._warn_once(error)
 
     def _prune(self, latest: Name, manifest: Manifest) -> None:
-        if len(self._facts) == 1:
+        if len(self._summaries) == 1:
             self._storage.abort_uploads(f"{CHECKPOINTS}/")  # earlier releases made such uploads
         self._unsettled.add(latest)
-        survey = self._folder.survey_of(self._unsettled) if self._settled else self._folder.survey()
-        history = self._history(sorted({latest, *survey.committed}))
-        for_good, before_nan = self._for_good(history), self._before_nan(history)
-        wanted = for_good | before_nan | {latest.step}
+        listing = (
+            self._folder.listing_of(self._unsettled) if self._settled else self._folder.listing()
+        )
+        history = self._history(sorted({latest, *listing.committed}))
+        for_good, keep_nan = self._for_good(history), self._before_nan(history)
+        wanted = for_good | keep_nan | {latest.step}
         for name in history.keys() - self._kept(history, wanted):
             if self._is_source(name, manifest) or self._storage.is_link(name.folder):
                 self._spared.add(name)
@@ -66,22 +66,22 @@ class Pruner:
         self._storage.replace(
             COMMITTED, json.dumps([*self._settled, *map(str, sorted(kept))]).encode()
         )
-        self._settle({name: history[name] for name in sorted(kept)}, for_good, before_nan)
+        self._settle({name: history[name] for name in sorted(kept)}, for_good, keep_nan)
         for name in sorted(history.keys() - kept):
             self._delete(name)
-        for name in survey.partial:  # what dead saves left behind
+        for name in listing.partial:  # what dead saves left behind
             if name.launch <= self._lease.number and name not in self._spared:
                 if not any(size is not None for size in self._storage.list(name.folder).values()):
                     self._storage.remove_bare_folder(name.folder)
                 self._delete(name, manifest.files)
 
-    def _settle(self, kept: History, for_good: set[int], before_nan: set[int]) -> None:
+    def _settle(self, kept: History, for_good: set[int], keep_nan: set[int]) -> None:
         self._unsettled = set(kept)
         if len(kept) + len(self._settled) > _FEW:
             steps = [name.step for name in kept]
             lasting = for_good if self._policy.last else steps
-            settled = retention.with_their_bests(lasting, list(kept.values()))
-            settled -= {*before_nan, *sorted(set(steps))[-(self._policy.last or 1) :]}
+            settled = with_their_bests(lasting, list(kept.values()))
+            settled -= {*keep_nan, *sorted(set(steps))[-(self._policy.last or 1) :]}
             self._settled += [str(name) for name in kept if name.step in settled]
             self._unsettled = {name for name in kept if name.step not in settled}
 
@@ -89,7 +89,7 @@ class Pruner:
         spared = self._spared & history.keys()
         newest = {name.step: name for name in history}  # of those at one step
         steps = {*self._policy.keep(newest, None), *wanted, *(name.step for name in spared)}
-        steps = retention.with_their_bests(steps, list(history.values()))
+        steps = with_their_bests(steps, list(history.values()))
         return spared | {name for step, name in newest.items() if step in steps}
 
     def _for_good(self, history: History) -> set[int]:
@@ -98,7 +98,7 @@ class Pruner:
             self._marks = set(self._storage.list(KEPT))
         marks = self._marks
         steps = {name.step for name in history if str(name) in marks}
-        steps |= retention.promised(list(history.values()))
+        steps |= promised(list(history.values()))
         for name in history:
             if name.step in steps and str(name) not in marks:
                 self._storage.write(f"{KEPT}/{name}", [])
@@ -106,8 +106,8 @@ class Pruner:
         return steps
 
     def _before_nan(self, history: History) -> set[int]:
-        found = retention.before_nan(list(history.values()))
-        known = {value: facts.step for value, facts in found.items() if facts.nan is not None}
+        found = before_nan(list(history.values()))
+        known = {value: summary.step for value, summary in found.items() if summary.nan is not None}
         if news := sorted(known.keys() - self._nan_told):
             self._nan_told.update(news)
             step = min(known[value] for value in news)
@@ -115,17 +115,17 @@ class Pruner:
                 f"NaN has appeared in {some(news)} since step {step}, so that checkpoint is kept. "
                 f"If it is not meant, go back with: tpuloop rewind {self._folder.url} {step}"
             )
-        return {facts.step for facts in found.values()}
+        return {summary.step for summary in found.values()}
 
     def _history(self, names: list[Name]) -> History:
         """Those that this run wrote. The others are never deleted, and count for nothing."""
-        if unread := [name for name in names if name not in self._facts]:
+        if unread := [name for name in names if name not in self._summaries]:
             recorded = set(self._folder.recorded() or [])
             read = self._storage.map(lambda name: self._read(name, name in recorded), unread)
-            self._facts.update(zip(unread, read, strict=True))
-        return {name: facts for name in names if (facts := self._facts[name])}
+            self._summaries.update(zip(unread, read, strict=True))
+        return {name: summary for name in names if (summary := self._summaries[name])}
 
-    def _read(self, name: Name, on_record: bool) -> Facts | None:
+    def _read(self, name: Name, on_record: bool) -> Summary | None:
         try:
             manifest = self._folder.open(name).manifest
         except CheckpointError as error:
@@ -136,7 +136,7 @@ class Pruner:
             ours = on_record
         else:
             ours = manifest.launch == self._lease.token_of(name.launch)
-        return Facts.of(manifest) if ours and manifest.step == name.step else None
+        return Summary.of(manifest) if ours and manifest.step == name.step else None
 
     def _is_source(self, name: Name, manifest: Manifest) -> bool:
         """Whether the config names this checkpoint, or a file in it."""

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from tpuloop.checkpoint.manifest import (
     Slice,
     parse,
 )
-from tpuloop.checkpoint.slices import Box, raw
+from tpuloop.checkpoint.slices import Box, deferred, raw
 from tpuloop.checkpoint.storage import Storage
 
 _THREADS = 4
@@ -122,10 +123,8 @@ class Checkpoint:
 
     def _read_slice(self, key: str, part: Slice, results: Iterable[tuple[Tensor, Box]]) -> None:
         """Into each of the results that it overlaps."""
-        piece, held = (
-            self.manifest.tensors[key].piece(part),
-            Box(tuple(part.start), tuple(part.shape)),
-        )
+        piece = self.manifest.tensors[key].piece(part)
+        held = Box(tuple(part.start), tuple(part.shape))
         overlaps = [(result, box, box.overlap(held)) for result, box in results]
         targets = [(result[both.within(box)], both) for result, box, both in overlaps if both]
         if len(targets) == 1 and targets[0][1] == held and targets[0][0].is_contiguous():
@@ -174,3 +173,17 @@ def check_sizes(storage: Storage, folder: str, files: Mapping[str, File]) -> Non
                 raise Damaged(f"{name} is missing")
             if size != files[name].size:
                 raise Damaged(f"{name} has {size:,} bytes, not {files[name].size:,}")
+
+
+def deferred_value(checkpoint: Checkpoint, tree: Any) -> Any:
+    """Like `checkpoint.value`, with no tensor read yet. Tied tensors are one object."""
+
+    def read(key: str) -> Tensor:
+        return checkpoint.read({key: [Box.whole(checkpoint.manifest.tensors[key].shape)]})[key][0]
+
+    @functools.cache
+    def defer(key: str) -> Tensor:
+        stored = checkpoint.manifest.tensors[key]
+        return deferred(stored.shape, DTYPES[stored.dtype], functools.partial(read, key))
+
+    return checkpoint.decode(tree, defer, read)

@@ -19,7 +19,7 @@ class Retention(NamedTuple):
         return {*newest, *milestones, *(step for step in ordered if step == best)}
 
 
-class Facts(NamedTuple):
+class Summary(NamedTuple):
     """The little of a manifest that decides what is kept."""
 
     step: int
@@ -30,7 +30,7 @@ class Facts(NamedTuple):
     nan: dict[str, int] | None
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Facts":
+    def of(cls, manifest: Manifest) -> "Summary":
         every_steps = manifest.config.get("checkpoint", {}).get("keep_every_steps")
         eval_data = manifest.config.get("data", {}).get("eval")
         best, sets = manifest.progress.best, manifest.progress.eval_sets
@@ -39,43 +39,43 @@ class Facts(NamedTuple):
         return cls(manifest.step, every_steps, best, eval_data, eval_set, manifest.nan)
 
 
-def promised(history: Sequence[Facts]) -> set[int]:
+def promised(history: Sequence[Summary]) -> set[int]:
     """The steps that stay for good: milestones of any launch, and bests that were never beaten."""
     steps, intervals = set(), set()
-    for facts in reversed(history):  # a launch's milestones include those that it found
-        if facts.every_steps:
-            intervals.add(facts.every_steps)
-        if any(facts.step % interval == 0 for interval in intervals):
-            steps.add(facts.step)
+    for summary in reversed(history):  # a launch's milestones include those that it found
+        if summary.every_steps:
+            intervals.add(summary.every_steps)
+        if any(summary.step % interval == 0 for interval in intervals):
+            steps.add(summary.step)
     for earlier, later in itertools.pairwise(history):
         if earlier.best and not _same_contest(earlier, later):
             steps.add(earlier.best.step)
     return steps
 
 
-def before_nan(history: Sequence[Facts]) -> dict[str, Facts]:
+def before_nan(history: Sequence[Summary]) -> dict[str, Summary]:
     """For each value that has gained NaN, its last checkpoint with the fewest.
 
     A placeholder that was NaN from the start has gained none, and so keeps nothing.
     """
     found = {}
     for name in history[-1].nan or {}:
-        counts = [(facts.nan or {}).get(name, 0) for facts in reversed(history)]
+        counts = [(summary.nan or {}).get(name, 0) for summary in reversed(history)]
         if age := counts.index(min(counts)):
             found[name] = history[-1 - age]
     return found
 
 
-def with_their_bests(steps: Iterable[int], history: Sequence[Facts]) -> set[int]:
+def with_their_bests(steps: Iterable[int], history: Sequence[Summary]) -> set[int]:
     """A run can go back to any checkpoint that is kept, and then has that one's best."""
     kept = set(steps)
-    for facts in reversed(history):
-        if facts.step in kept and facts.best:
-            kept.add(facts.best.step)
+    for summary in reversed(history):
+        if summary.step in kept and summary.best:
+            kept.add(summary.best.step)
     return kept
 
 
-def _same_contest(earlier: Facts, later: Facts) -> bool:
+def _same_contest(earlier: Summary, later: Summary) -> bool:
     """Whether the later best is the earlier one, or has beaten it by the same measure."""
     old, new = earlier.best, later.best
     if old is None or new is None or old == new:

@@ -1,9 +1,10 @@
-"""Boxes of tensors in host memory: what back ends and checkpoints hand each other."""
+"""Tensors in host memory, and boxes of them: what back ends and checkpoints hand each other."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import xxhash
 from torch import Tensor
 
 T = TypeVar("T")
@@ -93,3 +94,25 @@ def raw(tensor: Tensor) -> memoryview:
     if tensor.numel() == 0:
         return memoryview(bytearray())
     return memoryview(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
+
+
+def deferred(shape: Sequence[int], dtype: torch.dtype, load: Callable[[], Tensor]) -> Tensor:
+    """A tensor on the meta device, which `loaded` turns into what `load` returns.
+
+    So an export or a large model holds one tensor at a time.
+    """
+    tensor: Any = torch.empty(shape, dtype=dtype, device="meta")
+    tensor.load = load
+    return tensor
+
+
+def loaded(tensor: Any) -> Tensor:
+    return tensor.load() if tensor.is_meta and hasattr(tensor, "load") else tensor
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return deferred(tensor.shape, dtype, lambda: loaded(tensor).to(dtype))
+
+
+def tensor_checksum(tensor: Tensor) -> str:
+    return xxhash.xxh3_64_hexdigest(raw(tensor.detach().cpu().resolve_conj().contiguous()))

@@ -5,16 +5,22 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop.checkpoint.encoding import encode
+from tpuloop.checkpoint.encoding import decode, encode
 from tpuloop.checkpoint.manifest import Entry, File, StoredTensor
-from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.checkpoint.read import Ref
+from tpuloop.checkpoint.slices import HostSlice, raw
+from tpuloop.errors import CheckpointError
+from tpuloop.state import ATTRIBUTES
 
 _Live = dict[str, tuple[Tensor, "Item"]]
 _WORTH_SHARING = 2**16  # bytes
@@ -136,3 +142,63 @@ def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
     if "_schedulers" in kept:
         kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
     return kept
+
+
+def count_nan(snapshot: Snapshot, rank: int) -> collections.Counter[str]:
+    """Refuse parameters that are not finite, and count the NaN in the rest of this rank's part.
+
+    The rest may hold either on purpose, as masks and placeholders do.
+    """
+
+    def array(key: str, dtype: np.dtype[Any], shape: list[int]) -> list[Any]:
+        parts = snapshot.slices.get(key, [])
+        return [np.ndarray(shape, dtype, buffer=raw(part.data)) for part in parts]
+
+    counts = collections.Counter[str]()
+    for name, entry in snapshot.entries.items():
+        for path, value in _leaves(decode(entry.trees[0], Ref, array), name):
+            if isinstance(value, Ref):
+                counts[path] += _examine_tensor(snapshot, value.key)
+            elif rank == 0 or entry.per_rank:  # all ranks hold the plain values of shared state
+                counts[path] += _nan_in(value)
+    # A hook may keep NaN on the engine, as a best score that is not known yet.
+    counts = collections.Counter({k: n for k, n in counts.items() if not k.startswith(ATTRIBUTES)})
+    return +counts  # without the zeros
+
+
+def _examine_tensor(snapshot: Snapshot, key: str) -> int:
+    suspects = [part.data for part in snapshot.slices.get(key, []) if not _is_finite(part.data)]
+    if suspects and key in snapshot.parameters:
+        raise CheckpointError(
+            f"training has diverged, and {key} holds NaN or infinity (to go on past steps with bad "
+            "gradients, launch again with train.skip=nonfinite)"
+        )
+    return sum(int(data.isnan().sum()) for data in suspects)
+
+
+def _leaves(state: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Numbered items share a path, so that a list that grows is still one value."""
+    if isinstance(state, Mapping):
+        for key, item in state.items():
+            yield from _leaves(item, f"{path}/{key}" if isinstance(key, str) else path)
+    elif isinstance(state, list | tuple | set | frozenset | collections.deque):
+        for item in state:
+            yield from _leaves(item, path)
+    else:
+        yield path, state
+
+
+def _nan_in(value: Any) -> int:
+    if isinstance(value, float):
+        return math.isnan(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc":
+        return int(np.isnan(value).sum())
+    return 0
+
+
+def _is_finite(data: Tensor) -> bool:
+    values = torch.view_as_real(data) if data.is_complex() else data
+    if not values.is_floating_point() or not values.numel() or "float4" in str(values.dtype):
+        return True  # float4 has neither NaN nor infinity
+    extremes = torch.aminmax(values if values.element_size() > 1 else values.float())
+    return all(map(math.isfinite, extremes))  # unlike isfinite(), this needs no copy

@@ -10,10 +10,12 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import IO, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 from tpuloop.errors import CheckpointError
+from tpuloop.process import watching
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,6 +53,10 @@ class Storage(Protocol):
         """Like `moved`, with the transfers in flight. It may miss what moved between two calls."""
         return self.moved
 
+    def watched(self, on_progress: Callable[[], None]) -> AbstractContextManager[None]:
+        """Goes around a save or a restore, which has not stalled while its bytes move."""
+        return watching(lambda: (self.moved, self.on_the_wire()), on_progress)
+
     def url(self, path: str = "") -> str:
         return f"{self.root}/{path}".rstrip("/")
 
@@ -76,6 +82,10 @@ class Storage(Protocol):
         """Write files, in order. None is ever seen in part under its own name."""
         for path, chunks in files.items():
             self.write(path, chunks)  # an object appears only once its upload is complete
+
+    def in_parts(self, slices: Any, tensors: Any) -> Sequence[Any]:
+        """A rank's slices, cut into those of each of its files."""
+        return [slices]
 
     def remove_bare_folder(self, folder: str) -> None:
         """A hierarchical bucket keeps a folder when its last file has gone."""

@@ -1,19 +1,22 @@
-"""The `tpuloop` command. Each subcommand is a module with a `run`, imported only when chosen."""
+"""The `tpuloop` command, with `train`, `eval` and `init`. Nothing imports torch until it must."""
 
 import argparse
+import contextlib
 import importlib
 import os
+import shlex
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tpuloop
-from tpuloop.distributed import output
-from tpuloop.errors import Error
-from tpuloop.process import write_line
+from tpuloop.config.loader import load_config
+from tpuloop.errors import ConfigError, Error
+from tpuloop.process import NO_CONTEXT, guarded_output, in_words, quick_imports, write_line
 
 _COMMANDS = {
     "train": "Train what a config describes, or go on from its last checkpoint.",
@@ -28,17 +31,24 @@ _COMMANDS = {
     "open them.",
     "plot": "Draw the curves of one or more runs, with their restarts marked.",
 }
+_STARTER, _FILES = Path(__file__).with_name("starter"), ("config.yaml", "my_job.py")
+_MODULES = {"rewind": "inspect", "plot": "inspect"}  # the others have their own, or are here
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _options(arguments)
     try:
-        command = importlib.import_module(f"tpuloop.cli.{options.pop('command')}")
-        return command.run(**options)
+        name = options.pop("command")
+        command: Any = {"train": train, "eval": evaluate, "init": init}.get(name)
+        if command is None:
+            command = getattr(
+                importlib.import_module(f"tpuloop.cli.{_MODULES.get(name, name)}"), name
+            )
+        return command(**options)
     except Error as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)  # rank 0 has the same to say, and then torchrun ends this one
-        with output.guarded():
+        with guarded_output():
             write_line(f"error: {error}", sys.stderr)
         return error.status
     except KeyboardInterrupt:
@@ -105,3 +115,69 @@ def _step(text: str) -> int | str:
     if text not in ("latest", "best") and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"should be latest, best or a number, not {text!r}")
     return int(text) if text.isdecimal() else text
+
+
+@guarded_output()
+def train(config: str, overrides: list[str]) -> int:
+    load_config(config, *overrides)  # a typo need not wait for torch to import
+    with quick_imports():
+        from tpuloop.engine import Engine
+        from tpuloop.training.ranks import run_on_ranks
+
+    engine = Engine(config, *overrides)
+    if type(engine).fit is Engine.fit:
+        run_on_ranks(engine.config, engine.fit)  # with ranks, fit() here would also load the result
+    else:
+        engine.fit()
+    return 0
+
+
+def evaluate(config: str, overrides: list[str], step: int | str, as_json: bool) -> int:
+    from tpuloop.engine import Engine
+    from tpuloop.report.metrics import encode_row
+    from tpuloop.training.ranks import run_on_ranks
+
+    def score() -> None:
+        values = Engine.evaluate(engine, step)  # a subclass may have an `evaluate` of its own
+        if engine.rank == 0:
+            words = f"eval at step {engine.state.step}: {in_words(values)}\n"
+            result.write_bytes(encode_row(engine.state.step, values) if as_json else words.encode())
+
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result")
+        with _output_to_stderr() if as_json else NO_CONTEXT:
+            engine = Engine(config, *overrides)
+            run_on_ranks(engine.config, score)
+        if result.exists():  # on rank 0's host
+            print(result.read_text(encoding="utf-8"), end="")
+    return 0
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """That of hooks, libraries and other processes too."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def init(folder: Path) -> int:
+    folder = folder.expanduser()
+    if taken := [name for name in _FILES if (folder / name).exists()]:
+        raise ConfigError(f"{folder} already has {' and '.join(taken)}. Nothing was written.")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            (folder / name).write_bytes((_STARTER / name).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"cannot write in {folder}: {error.strerror}") from None
+    print(f"Wrote {' and '.join(_FILES)}. To train:")
+    print(f"  cd {shlex.quote(str(folder))} && python -m tpuloop.train config.yaml")
+    return 0

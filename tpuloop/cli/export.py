@@ -1,34 +1,35 @@
 """`tpuloop export`: a checkpoint's weights as safetensors, a tensor at a time."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tpuloop.checkpoint.container import Container, describe
-from tpuloop.checkpoint.deferred import deferred, deferred_value, loaded
-from tpuloop.checkpoint.lease import is_our_file
 from tpuloop.checkpoint.load import read_from
-from tpuloop.checkpoint.read import Checkpoint, Ref
-from tpuloop.checkpoint.run_folder import RunFolder
-from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.checkpoint.read import Checkpoint, Ref, deferred_value
+from tpuloop.checkpoint.run_folder import RunFolder, is_our_file
+from tpuloop.checkpoint.slices import HostSlice, cast, deferred, loaded, tensor_checksum
 from tpuloop.checkpoint.storage import Bytes, Storage
+from tpuloop.checkpoint.write import Container, safetensors_type
 from tpuloop.errors import CheckpointError, ConfigError, did_you_mean, some
-from tpuloop.hf import export as hf
-from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG
-from tpuloop.hf.merge import merged, trained_model
+from tpuloop.hf import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG, recorded_base
+from tpuloop.hf.export import adapter_tensors, fit_config, merged, trained_model
 from tpuloop.process import warn
 from tpuloop.state import ATTRIBUTES
-from tpuloop.weights.base import check_base_is_whole, with_base
 from tpuloop.weights.files import flatten
+from tpuloop.weights.init_from import best_match
 
 WEIGHTS = "model.safetensors"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Tensors = dict[str, Tensor]
+_CASTS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def run(
+def export(
     location: str,
     destination: str,
     step: int | str,
@@ -39,7 +40,7 @@ def run(
 ) -> int:
     folder = RunFolder(destination)
 
-    def export(checkpoint: Checkpoint) -> None:
+    def write(checkpoint: Checkpoint) -> None:
         extras = {n: checkpoint.file(n) for n in checkpoint.manifest.files if not is_our_file(n)}
         if folder.is_checkpoint() or WEIGHTS in extras:
             raise ConfigError(f"exporting to {folder.url} would overwrite a file of a checkpoint")
@@ -50,7 +51,7 @@ def run(
         for note in notes:
             print(f"  {note}")
 
-    read_from(location, step, export)
+    read_from(location, step, write)
     return 0
 
 
@@ -67,11 +68,11 @@ def _contents(
     if merge:
         model = trained_model(extras, list(tensors))
         tensors = merged(model, with_base(checkpoint, model, tensors), extras, dtype)
-    elif adapter := hf.adapter(tensors, extras):
+    elif adapter := adapter_tensors(tensors, extras):
         check_base_is_whole(saved, tensors)
         files[ADAPTER_WEIGHTS] = adapter
         notes.append("An adapter, for PeftModel.from_pretrained. For a whole model, add --merge.")
-    notes += hf.fit_config(tensors, extras, dtype)
+    notes += fit_config(tensors, extras, dtype)
 
     kept: dict[int, str] = {}  # one name for tied tensors: safetensors cannot store a tie
     for name, tensor in tensors.items():
@@ -146,7 +147,7 @@ def _weights(checkpoint: Checkpoint, name: str, merge: bool) -> tuple[Tensors, l
     chosen = {each: tensors[prefix + each] for each in names}
 
     way_out = f"tpuloop.load({checkpoint.url!r})[{name!r}] has all of it"
-    if odd := [f"{key} ({t.dtype})" for key, t in chosen.items() if describe(t) is None]:
+    if odd := [f"{key} ({t.dtype})" for key, t in chosen.items() if safetensors_type(t) is None]:
         raise CheckpointError(
             f"safetensors has no type for {some(odd)}, so nothing was exported. {way_out}, "
             "to cast or to give to torch.save."
@@ -174,3 +175,76 @@ def _model_inside(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> tuple[s
             if key.endswith(f".{names[0]}") and all(prefix + each in tensors for each in names):
                 return prefix, names
     return "", list(tensors)
+
+
+def with_base(
+    checkpoint: Checkpoint, model: nn.Module, saved: Mapping[str, Tensor]
+) -> Callable[[str], Tensor]:
+    """A function from a name in `model` to its tensor, whether or not the checkpoint has it."""
+    sums: dict[str, str] = checkpoint.about("model").get("frozen") or {}
+    location, taken = _base_of(checkpoint, model) if sums else ("", {})
+    dtypes = list(_CASTS)
+
+    @functools.cache  # by checksum, so that tied tensors stay one
+    def find(wanted: str) -> Tensor:
+        names = [name for name, each in sums.items() if each == wanted]
+        for source in (taken[name] for name in names if name in taken):
+            for dtype in dict.fromkeys([*dtypes, source.dtype]):  # the run may have cast it
+                if tensor_checksum(loaded(source).to(dtype)) == wanted:
+                    dtypes.insert(0, dtype)
+                    return cast(source, dtype)
+        raise ConfigError(
+            f"--merge: {location} does not have the {names[0]} that the run was trained with, and "
+            "checkpoint.frozen left it out of the checkpoint"
+        )
+
+    own = model.state_dict(keep_vars=True)
+    by_tensor: dict[int, Tensor] = {}
+
+    def get(name: str) -> Tensor:
+        if name in saved:
+            return saved[name]
+        if name not in sums:
+            raise ConfigError(f"--merge: the checkpoint has no {name}")
+        found = find(sums[name])  # equal values are no tie
+        alone = deferred(found.shape, found.dtype, functools.partial(loaded, found))
+        return by_tensor.setdefault(id(own[name]), alone)
+
+    return get
+
+
+def check_base_is_whole(files: dict[str, bytes], names: Collection[str]) -> None:
+    """Warn if an adapter's base, where it is at hand, lacks weights that the run left frozen."""
+    adapter = json.loads(files.get(ADAPTER_CONFIG, b"{}"))
+    base = adapter.get("base_model_name_or_path")
+    if not base or ADAPTER_NAMES not in files:
+        return
+    with contextlib.suppress(ConfigError):  # the adapter can be written without this look
+        location = recorded_base(adapter, cached_only=True)
+        match = best_match(trained_model(files, list(names)), location, "", [], want_base=True)
+        held = set(map(match.aliases.get, json.loads(files[ADAPTER_NAMES])["names"].values()))
+        if drawn := [match.aliases[n] for n in match.missing if match.aliases[n] not in held]:
+            warn(
+                f"{base} lacks {some(drawn)}, and an adapter does not hold frozen weights, so each "
+                "load draws them at random, and scores worse. Use --merge on a checkpoint with "
+                "checkpoint.frozen: true, or train with their modules under modules_to_save."
+            )
+
+
+def _base_of(checkpoint: Checkpoint, model: nn.Module) -> tuple[str, dict[str, Tensor]]:
+    config, problems = checkpoint.manifest.config, []
+    has_adapter = ADAPTER_CONFIG in checkpoint.manifest.files
+    adapter = json.loads(checkpoint.file(ADAPTER_CONFIG)) if has_adapter else {}
+    recorded = adapter.get("base_model_name_or_path")
+    for key, name in {"init_from": config.get("init_from"), "adapter": recorded}.items():
+        try:
+            if name:
+                location, prefix = name, config.get("init_prefix")
+                if key == "adapter":
+                    location, prefix = recorded_base(adapter, cached_only=False), None
+                match = best_match(model, location, prefix or "", [], want_base=True)
+                return name, match.taken
+        except ConfigError as error:
+            problems.append(str(error).removeprefix("init_from: "))
+    why = "; ".join(problems) or "it names neither an init_from nor an adapter's base"
+    raise ConfigError(f"--merge: the checkpoint left its base out, which is not found: {why}")

@@ -9,23 +9,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend, gradients
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.manifest import checksum
-from tpuloop.checkpoint.slices import raw
-from tpuloop.cli import first_step
-from tpuloop.data.feed import Feed, Step
+from tpuloop.checkpoint.slices import tensor_checksum
+from tpuloop.data.feed import Step
 from tpuloop.data.seeding import Purpose, have_drawn, next_draws
 from tpuloop.engine import Engine
 from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
-from tpuloop.state import State
-from tpuloop.training import entries, launch
-from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.step import Stepper
+from tpuloop.state import State, parameters_of
+from tpuloop.training import entries
+from tpuloop.training.ranks import run_on_ranks
+
+_NORM = "gradient norm"
 
 
 def follow(
@@ -34,14 +36,16 @@ def follow(
     """Take `count` steps, or go up to step `last`. After a `save`, die at the next step."""
     if measure:
         return _measure(engine, notes)
+    launch = engine._tpuloop
     for taken, state in enumerate(engine.steps(), 1):
-        backend, feed, stepper = (_part(engine, kind) for kind in (Backend, Feed, Stepper))
-        _part(engine, Checkpointer).wait()
+        backend, step = launch.backend, launch.feed.latest
+        assert step is not None
+        launch.checkpointer.wait()
         row = {
             "step": state.step,
             "rank": engine.rank,
             "setup": _setup(engine, backend),
-            "facts": dict(_facts(state, backend, feed.latest, stepper.read())),
+            "facts": dict(_facts(state, backend, step, launch.stepper.read())),
         }
         (notes / f"{state.step}-{engine.rank}.json").write_text(json.dumps(row))
         if state.step == save:
@@ -55,7 +59,7 @@ def follow(
 
 
 def _measure(engine: Engine, notes: Path) -> None:
-    first_step.measure(engine)
+    _without_dropout(engine)
     look, draws = engine.before_optimizer_step, []
 
     def count_then_look(optimizer: Optimizer) -> None:
@@ -72,9 +76,9 @@ def _measure(engine: Engine, notes: Path) -> None:
         row = {
             "step": state.step,
             "rank": engine.rank,
-            "values": _part(engine, Stepper).read(),
+            "values": engine._tpuloop.stepper.read(),
             "draws": any(draws),
-            "rounds": rounds or _part(engine, Backend).device.fp32_is_bf16(),
+            "rounds": rounds or engine._tpuloop.backend.device.fp32_is_bf16(),
         }
         (notes / f"{state.step}-{engine.rank}.json").write_text(json.dumps(row))
         return
@@ -91,11 +95,6 @@ def _setup(engine: Engine, backend: Backend) -> dict[str, Any]:
         "versions": entries.versions(engine.state),
         "layout": f"{backend.description}; {precision}; compile {'on' if train.compile else 'off'}",
     }
-
-
-def _part(engine: Engine, kind: type) -> Any:
-    """The engine has no public name for the loop's parts, so find one by its type."""
-    return next(value for value in vars(engine).values() if isinstance(value, kind))
 
 
 def _facts(
@@ -122,7 +121,7 @@ def _facts(
 
 
 def _digest(tensors: list[Tensor]) -> list[str]:
-    return [checksum(raw(tensor.contiguous())) for tensor in tensors]
+    return [tensor_checksum(tensor) for tensor in tensors]
 
 
 def main() -> None:
@@ -130,11 +129,36 @@ def main() -> None:
     die_with_parent(parent)
     try:
         engine = Engine(config, *overrides)
-        work = functools.partial(follow, engine, Path(notes), **plan)
-        if launch.needs_processes(engine.config):
-            launch.run_in_processes(engine.config, work)
-        else:
-            work()
+        run_on_ranks(engine.config, functools.partial(follow, engine, Path(notes), **plan))
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(error.status)
+
+
+def _without_dropout(engine: Engine) -> None:
+    """Have an engine train without dropout, and log its gradient norms. It changes this process."""
+    setup, before_optimizer_step = engine.setup, engine.before_optimizer_step
+
+    def set_up_without_dropout() -> None:
+        setup()
+        for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"):
+            setattr(F, name, lambda input, *_, **__: input)
+        for module in (each for root in engine.state.modules() for each in root.modules()):
+            is_depth = type(module).__name__ == "StochasticDepth"
+            for name, value in vars(module).items():
+                if isinstance(value, float) and ("drop" in name or (is_depth and name == "p")):
+                    setattr(module, name, 0.0)
+
+    def log_norm(optimizer: Optimizer) -> None:
+        grads = gradients(parameters_of(optimizer))
+        name = engine.state.name_of(optimizer)
+        norm = sum(map(_sum_of_squares, grads), torch.zeros((), device=engine.device)).sqrt()
+        engine.log(**{_NORM if name == "optimizer" else f"{_NORM} of {name}": norm})
+        before_optimizer_step(optimizer)
+
+    vars(engine).update(setup=set_up_without_dropout, before_optimizer_step=log_norm)
+
+
+def _sum_of_squares(grad: Tensor) -> Tensor:
+    total: Any = (grad.coalesce().values() if grad.is_sparse else grad).float().square().sum()
+    return total.full_tensor() if hasattr(total, "full_tensor") else total

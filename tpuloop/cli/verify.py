@@ -1,26 +1,27 @@
 """`tpuloop verify`: compare a straight run with one that is killed and resumed."""
 
 import json
+import math
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpuloop.cli import first_step
 from tpuloop.config.loader import load_config
 from tpuloop.errors import ConfigError, Error, some
 
 _QUIET = ["log.to=[]", "log.profile=null", "train.max_minutes=null"]
 _QUIET += [f"checkpoint.{key}=null" for key in ("every_steps", "every_epochs", "every_minutes")]
+_EXACT, _ROUNDED = 0.002, 0.05  # the relative differences that fp32 and bf16 products explain
 Row = dict[str, Any]  # what probe.py recorded of one step on one rank
 Trail = dict[tuple[int, int], Row]  # by step and rank
 
 
-def run(config: str, overrides: list[str], steps: int, skip_cpu: bool = False) -> int:
+def verify(config: str, overrides: list[str], steps: int, skip_cpu: bool = False) -> int:
     load_config(config, *overrides)
     with tempfile.TemporaryDirectory(prefix="tpuloop-verify-") as scratch:
 
@@ -58,7 +59,7 @@ def _check_against_cpu(launch: Callable[..., Trail], replicas: int) -> tuple[lis
     except Error as error:
         why = str(error).strip().splitlines()[-1]
         return [f"not compared with the CPU, since that launch failed: {why}"], False
-    return first_step.compare(on_device[min(on_device)], on_cpu[min(on_cpu)])
+    return _compare_first_steps(on_device[min(on_device)], on_cpu[min(on_cpu)])
 
 
 def _check_resume(launch: Callable[..., Trail], straight: Trail) -> int:
@@ -152,3 +153,21 @@ def _explain(what: str, second: Row, resumed_from: int | None) -> int:
         )
     print(f"Likely cause: {cause}.")
     return 1
+
+
+def _compare_first_steps(
+    on_device: Mapping[str, Any], on_cpu: Mapping[str, Any]
+) -> tuple[list[str], bool]:
+    """From the two first steps' rows: lines for the report, and whether the device is wrong."""
+    allowed = _ROUNDED if on_device["rounds"] else _EXACT
+    lines, differs = [], False
+    for key, expected in on_cpu["values"].items():
+        name, value = key.removeprefix("train/"), on_device["values"].get(key, math.nan)
+        if name == "loss" or name.startswith("gradient norm"):
+            is_close = math.isclose(value, expected, rel_tol=allowed, abs_tol=1e-6)
+            verdict = f"within {allowed:.1%}" if is_close else f"NOT within {allowed:.1%}"
+            lines.append(f"{name}: {value:.6g}, and {expected:.6g} on the CPU ({verdict})")
+            differs |= not is_close
+    if differs and on_cpu["draws"]:
+        return [*lines, "not judged: the step draws random numbers other than dropout's"], False
+    return lines, differs

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from tpuloop.errors import ConfigError, Error, did_you_mean
+from tpuloop.errors import ConfigError, Error, brief, did_you_mean
 
 
 def instantiate(node: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +68,7 @@ def build(
     except Error:
         raise
     except Exception as error:
-        raise ConfigError(f"{key}: calling {_name(target)} raised {_brief(error)}") from error
+        raise ConfigError(f"{key}: calling {_name(target)} raised {brief(error)}") from error
 
 
 def _on_meta(node: dict[str, Any], key: str) -> contextlib.AbstractContextManager[Any]:
@@ -115,7 +115,7 @@ def _import(name: str, parent: Any, key: str) -> Any:
         return importlib.import_module(name)
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
-            raise ConfigError(f"{key}: importing {name} raised {_brief(error)}") from error
+            raise ConfigError(f"{key}: importing {name} raised {brief(error)}") from error
     if owner:
         raise ConfigError(f"{key}: {owner} has no {last}.{did_you_mean(last, dir(parent))}")
     hint = did_you_mean(name, (module.name for module in pkgutil.iter_modules()))
@@ -141,11 +141,3 @@ def _check_arguments(target: Callable[..., Any], names: Iterable[str], key: str)
 
 def _name(target: Callable[..., Any]) -> str:
     return getattr(target, "__qualname__", repr(target))
-
-
-def _brief(error: Exception) -> str:
-    """An exception and where it was raised, on one line."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    real = [frame for frame in frames if "importlib" not in frame.filename]
-    where = f" ({real[-1].filename}, line {real[-1].lineno})" if real else ""
-    return f"{type(error).__name__}: {error}{where}"

@@ -1,40 +1,55 @@
-"""What the loop needs from data, whether it is indexed or a stream."""
+"""The loop's side of the data: the next step's micro-batches, and the batches of an eval."""
 
-import abc
+import collections
 import contextlib
 import copy
-import functools
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
 
 from tpuloop import values
 from tpuloop.config.schema import Config
-from tpuloop.data import forking
-from tpuloop.data.copies import Copies, tracked_by
-from tpuloop.data.generators import OwnGenerators
-from tpuloop.data.handover import CannotHandOver
-from tpuloop.data.source import Collate, Padding, Source, failure
-from tpuloop.data.worker_count import WorkerCount
-from tpuloop.data.workers import ToDevice, fetch
+from tpuloop.data.batches import (
+    CannotPickle,
+    Collate,
+    EvalSource,
+    Padding,
+    Source,
+    TrainSource,
+    failure,
+)
+from tpuloop.data.order import sample_indices
+from tpuloop.data.seeding import OwnGenerators
+from tpuloop.data.workers import (
+    Copies,
+    WorkerCount,
+    bucket_clients,
+    has_grpc,
+    in_workers,
+    tracked_by,
+)
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, Error, SharedFailure, describe, some
-from tpuloop.process import NO_CONTEXT
+from tpuloop.errors import Error, some
+from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import Cursor, State
-from tpuloop.trees import Packed
+from tpuloop.values import Packed
 
 _FEWEST_STEPS = 4  # workers that last for fewer, twice in a row, cost more than they save
 
+# Moves batches to the device. It takes their tensors, their rows, and whether it may run ahead.
+ToDevice = Callable[[Iterator[list[Tensor]], int, bool], Generator[list[Tensor]]]
 Checksums = dict[str, str]  # of this rank's next batch, and of how it was made
 
 
 class Step(NamedTuple):
     micro_batches: list[Packed]  # this rank's rows, on the device
     cursor: Cursor  # where the data will stand once they are trained on
+    is_as_saved: bool | None  # for a resume's first step: whether the checkpoint expected it
 
 
 class EvalBatch(NamedTuple):
@@ -45,152 +60,137 @@ class EvalBatch(NamedTuple):
 
 
 class FeedOptions(NamedTuple):
-    """What all the feeds of a run have in common."""
+    """What all the feeds of a launch have in common."""
 
+    engine: Any
     config: Config
-    collate: Collate | None
-    eval_collate: Collate | None
+    group: Group
+    watchdog: Watchdog
+    to_device: ToDevice
     workers: WorkerCount
     pin_memory: bool
     may_fork: bool
+    eval_collate: Collate | None
     eval_batch_size: int
-    group: Group
-    watchdog: Watchdog
-    warn: Callable[[str], None]  # says each text once, on rank 0
-    adapted: Collate | None = None  # goes around `collate`, to suit the model
-    eval_adapted: Collate | None = None
-    padding: Padding = "always"
-
-    def for_eval(self) -> "FeedOptions":
-        return self._replace(collate=self.eval_collate, adapted=self.eval_adapted)
 
 
-class Feed(abc.ABC):
-    """`name` is what messages call the dataset."""
+class Feed:
+    """For data with a length and an index. A stream has a subclass. Messages call it `name`."""
 
-    def __init__(self, dataset: Any, options: FeedOptions, name: str = "data.train") -> None:
-        _check_is_dataset(name, dataset)
-        self.dataset, self.options, self.name = dataset, options, name
-        self.latest: Step | None = None
-        self.odd_batch: str | None = None  # why the latest batch may fail in the user's code
-        self.generators = OwnGenerators(dataset)
-        self._collates_generators = OwnGenerators(None)
-        self._tracked: dict[str, Any] = {}  # the objects in State that the data has a part in
-        self.engine: Any = None
+    def __init__(
+        self, name: str, dataset: Any, collate: Collate | None, options: FeedOptions
+    ) -> None:
+        self.name, self.dataset, self.collate, self.options = name, dataset, collate, options
+        self.state: State = options.engine.state
+        self.adapted: Collate | None = None  # goes around `collate`, to suit the model
         self.expected: Checksums = {}  # what the checkpoint says of the first batch
-        self.on_first_batch: Callable[[bool], None] = lambda _: None  # gets whether it was that
-        self._suits_workers = True
+        self.latest: Step | None = None
+        self.generators, self._collates_generators = OwnGenerators(dataset), OwnGenerators(None)
+        self._parts = {name: dataset, "data.collate": collate}
+        self._tracked: dict[str, Any] = {}  # the objects in State that the data has a part in
+        self._odd_batch: str | None = None  # why the latest batch may fail in the user's code
 
-        self._to_device: ToDevice | None = None  # once the steps have begun
         self._batches: Generator[Packed] | None = None
         self._ahead: list[Packed] | Exception | None = None  # what a save has fetched
         self._copies: Copies | None = None  # while there are batches that hooks could outdate
-        self._workers, self._started_at, self._was_brief = options.workers.count, 0, False
+        self._workers, self._suits_workers = options.workers.count, True
+        self._started_at, self._was_brief, self._may_look_ahead = 0, False, False
 
-    def finish_building(self, state: State, engine: Any) -> None:
+    def finish_building(self) -> None:
         """Find the data's own generators, as they were built."""
-        collate = self.options.adapted or self.options.collate
-        self.engine, self._tracked = engine, tracked_by(self._parts(), state)
+        self._tracked = tracked_by(self._parts, self.state)
         self.generators = OwnGenerators(self.dataset, self._tracked)
-        self._collates_generators = OwnGenerators(collate, self._tracked)
+        self._collates_generators = OwnGenerators(self.adapted or self.collate, self._tracked)
 
-    def steps(self, state: State, to_device: ToDevice) -> Generator[Step]:
-        """The steps that follow `state`'s cursor. Close the generator to end its workers."""
-        self._to_device, counter = to_device, self.options.workers
-        try:
-            while state.step < state.total_steps:
-                began = time.perf_counter()
-                micro_batches, self._ahead = self._upcoming_on_all_ranks(state), None
-                if counter.observe(micro_batches, time.perf_counter() - began):
-                    self._workers = counter.count
-                    self._stop()
-                self.heed(micro_batches)
-                if self.expected:
-                    self._compare(micro_batches)
-                cursor = self.cursor_after(state, micro_batches[-1])
-                if cursor is None:
-                    return
-                self.latest = Step(micro_batches, cursor)
-                yield self.latest
-        finally:
-            self._stop()
+    def next_step(self) -> Step | None:
+        """The step that follows State's cursor, or None if a stream's last epoch is over."""
+        began, counter, self._may_look_ahead = time.perf_counter(), self.options.workers, True
+        micro_batches, self._ahead = self._upcoming_on_all_ranks(), None
+        counter.making_times.append(micro_batches[0].making_s)
+        if self._workers and counter.observe(micro_batches, time.perf_counter() - began):
+            self._workers = counter.count
+            self.close()
+        self.handle_notes(micro_batches)
+        is_as_saved = None
+        if self.expected:
+            then, now, self.expected = self.expected, self.checksums(micro_batches), {}
+            if then.get("split") == now["split"]:
+                is_as_saved = not self.options.group.all_max([then.get("batch") != now["batch"]])[0]
+        cursor = self.cursor_after(micro_batches[-1])
+        self.latest = None if cursor is None else Step(micro_batches, cursor, is_as_saved)
+        return self.latest
 
-    def next_checksums(self, state: State, may_save_again: bool) -> Checksums:
+    def next_checksums(self, may_save_again: bool) -> Checksums:
         """For a checkpoint whose state has been copied. The batch is kept for the next step."""
-        if self._to_device is None:
+        if not self._may_look_ahead:
             return self.expected
         # Making a batch may change what is tracked, which a second save at this step would keep.
-        if state.step >= state.total_steps or (
-            may_save_again and self._tracked and not self._workers
-        ):
+        may_change_state = may_save_again and self._tracked and not self._workers
+        if may_change_state or self.state.step >= self.state.total_steps:
             return {}
         try:
-            self._ahead = self._upcoming(state)
+            self._ahead = self._upcoming()
         except Exception as error:  # it is the next step's, and no reason to lose this save
             self._ahead = error
             return {}
-        if not self._copies and state.dataset_length is not None:
-            self._copies = Copies(self._parts(), self.engine)
+        if not self._copies and self.state.dataset_length is not None:
+            self._copies = Copies(self._parts, self.options.engine)
         return self.checksums(self._ahead)
 
-    def checksums(self, micro_batches: list[Packed]) -> Checksums:
-        config = self.options.config
-        split = self.options.group.size, config.data.batch_size, config.train.accumulate
-        contents = [(batch.outline.tree, list(batch.on_host)) for batch in micro_batches]
-        return {"split": repr(split), "batch": values.digest(contents)}
+    def close(self) -> None:
+        """End the workers, and drop the batches that were made ahead."""
+        batches, self._batches, self._ahead, self._copies = self._batches, None, None, None
+        if batches:
+            batches.close()
 
-    def _compare(self, micro_batches: list[Packed]) -> None:
-        then, now, self.expected = self.expected, self.checksums(micro_batches), {}
-        if then.get("split") == now["split"]:
-            (differs,) = self.options.group.all_max([then.get("batch") != now["batch"]])
-            self.on_first_batch(not differs)
-
-    def _upcoming_on_all_ranks(self, state: State) -> list[Packed]:
-        """If that fails on any rank, all raise SharedFailure, with the state as it was."""
-        group, own = self.options.group, None
-        tracked = [] if self._workers else self._tracked.values()
+    def _upcoming_on_all_ranks(self) -> list[Packed]:
+        """If that fails on any rank, all raise, with the state as it was."""
+        tracked, own = [] if self._workers else self._tracked.values(), None
         kept = [(o, copy.deepcopy(o.state_dict())) for o in tracked if not isinstance(o, nn.Module)]
         try:
-            batches = self._upcoming(state)
+            batches = self._upcoming()
         except Exception as error:
             own = error
         self.options.watchdog.phase(Phase.AGREEING)
-        if not group.all_max([own is not None])[0]:
-            return batches
+        try:
+            self.options.group.raise_together("the data", own)
+        except Exception:
+            self._may_look_ahead, self.expected = (
+                False,
+                {},
+            )  # no checkpoint should expect this batch
+            for obj, saved in kept:
+                obj.load_state_dict(saved)
+            raise
+        return batches
 
-        self._to_device, self.expected = None, {}  # no checkpoint should expect this batch
-        for obj, saved in kept:
-            obj.load_state_dict(saved)
-        rank, text = min(filter(None, group.all_gather(own and (group.rank, describe(own)[1]))))
-        raise SharedFailure(own or Error(f"the data failed on rank {rank}: {text}"))
-
-    def _upcoming(self, state: State) -> list[Packed]:
+    def _upcoming(self) -> list[Packed]:
         """Batches that were made before a hook changed the data are dropped, and made again."""
         self.options.watchdog.phase(Phase.DATA)
         if self._copies:
-            self._check_copies(self._copies, state)
+            self._check_copies(self._copies)
         if isinstance(self._ahead, Exception):
             raise self._ahead
         while self._ahead is None:
-            batches = self._batches or self._start(state)
+            batches = self._batches or self._start()
             self._ahead = [next(batches) for _ in range(self.options.config.train.accumulate)]
             notes = (note for batch in self._ahead for note in batch.notes)
             if stale := next((note for note in notes if note.kind == "needs no workers"), None):
                 self._do_without_workers(stale.text)
         return self._ahead
 
-    def _check_copies(self, copies: Copies, state: State) -> None:
+    def _check_copies(self, copies: Copies) -> None:
         began = time.perf_counter()
         changed = copies.changed()
         look_s = time.perf_counter() - began
         if not self._workers:
             self._copies = None
         if changed:
-            is_brief = state.step - self._started_at < _FEWEST_STEPS
+            is_brief = self.state.step - self._started_at < _FEWEST_STEPS
             if self._workers and ((is_brief and self._was_brief) or not self.can_seek()):
                 self._do_without_workers(f"{changed} changes between steps")
             self._was_brief = is_brief
-            self._stop()
+            self.close()
         elif self._workers and copies.is_too_slow(look_s - self.options.workers.making_s()):
             self._do_without_workers(
                 f"hooks use {some(copies.large)}, which is too large to compare at each step"
@@ -198,127 +198,141 @@ class Feed(abc.ABC):
 
     def _do_without_workers(self, why: str) -> None:
         self._workers = 0
-        self._stop()
-        self.options.warn(
+        self.close()
+        warn_once(
             f"{why}. Workers have only a copy of it, so the training process makes the batches "
             "from here on. Set data.workers: 0 to do so from the start."
         )
 
-    def _start(self, state: State) -> Generator[Packed]:
-        assert self._to_device is not None
-        config = self.options.config
+    def _start(self) -> Generator[Packed]:
+        config, state = self.options.config, self.state
         size = config.data.batch_size // config.train.accumulate
         end = state.samples + (state.total_steps - state.step) * config.data.batch_size
-        source = self.train_source(size, state)
+        source = self.train_source(size)
         if self._workers:
-            source.tracked, self._copies = self._tracked, Copies(self._parts(), self.engine)
+            source.tracked, self._copies = self._tracked, Copies(self._parts, self.options.engine)
         self.options.workers.start(source.most_workers, self._workers > 0 and self.can_seek())
         starts, self._started_at = range(state.samples, min(end, 2**62), size), state.step
-        self._batches = self.fetch(source, starts, self._to_device, self._workers)
+        self._batches = self.fetch(source, starts, self._workers)
         return self._batches
 
-    def _stop(self) -> None:
-        batches, self._batches, self._ahead, self._copies = self._batches, None, None, None
-        if batches:
-            batches.close()
+    def fetch(
+        self, source: Source, starts: range, workers: int | None = None, on_host: bool = False
+    ) -> Generator[Packed]:
+        """The batches at `starts`. Close the generator to end its workers."""
+        options = self.options
+        workers = min(options.workers.count if workers is None else workers, source.most_workers)
+        to_device = None if on_host else options.to_device
 
-    def _parts(self) -> dict[str, Any]:
-        return {self.name: self.dataset, "data.collate": self.options.collate}
+        def run(forks: bool) -> Generator[Packed]:
+            with in_workers(source, starts, workers, options.pin_memory, forks) as batches:
+                yield from _send(batches, to_device, source.rows, ahead=True)
 
-    def heed(self, batches: list[Packed]) -> None:
+        if workers and self._suits_workers:
+            try:
+                return (yield from run(forks=options.may_fork and not bucket_clients()))
+            except CannotPickle as error:
+                why = str(error)
+            if options.may_fork and not has_grpc():
+                return (yield from run(forks=True))
+            self._suits_workers = False
+            whose = "workers cannot be forked once gcsfs uses gRPC, and"
+            whose = whose if options.may_fork else "TorchTPU's workers"
+            warn_once(
+                f"{whose} cannot get a copy of {self.name}: {why}. So the training "
+                "process makes its batches. Set data.workers: 0 to do so from the start."
+            )
+        source.tracked, self._workers, self._copies = {}, 0, None
+        # Not ahead, since a thread that made samples would share the step's generators.
+        yield from _send(map(source.__getitem__, starts), to_device, source.rows, ahead=False)
+
+    def source_arguments(self, size: int) -> tuple[Any, int, int, Any, Any, Any, int, int]:
+        group, own = self.options.group, (self.generators, self._collates_generators)
+        collate = self.adapted or self.collate
+        return self.dataset, size, self.options.config.seed, collate, *own, group.rank, group.size
+
+    def handle_notes(self, batches: list[Packed]) -> None:
         """Act on what was found while they were made."""
-        self.odd_batch = None
+        self._odd_batch = None
         for note in (note for batch in batches for note in batch.notes):
             if note.kind == "odd batch":
-                self.odd_batch = note.text
+                self._odd_batch = note.text
             else:
-                self.options.warn(note.text)
+                warn_once(note.text)
 
-    def explaining(self) -> contextlib.AbstractContextManager[None]:
+    def explaining(self) -> AbstractContextManager[None]:
         """Around code that takes the latest batch: if that was odd, an error says so first."""
-        return NO_CONTEXT if self.odd_batch is None else self._blaming_batch()
+        return NO_CONTEXT if self._odd_batch is None else self._blaming_batch()
 
     @contextlib.contextmanager
     def _blaming_batch(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            what = f"in {self.name}, {self.odd_batch}. Mend that, or handle it in data.collate."
+            what = f"in {self.name}, {self._odd_batch}. Mend that, or handle it in data.collate."
             raise failure(f"{what} The batch then failed with:") from error
 
-    @abc.abstractmethod
-    def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
-        """Batches of one shape. Every rank gets as many, whatever its share of the examples."""
+    # A stream does the rest in its own way.
 
-    def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:  # noqa: B027
-        """Track what a resume needs beside the sample count. `saved` says what was per rank."""
+    def train_source(self, size: int) -> Source:
+        """What makes micro-batches of `size` samples."""
+        return TrainSource(*self.source_arguments(size), shuffle=self.options.config.data.shuffle)
+
+    def cursor_after(self, last: Packed) -> Cursor | None:
+        """The cursor after the step that ends with `last`, or None if the data is over."""
+        return Cursor(self.state.samples + self.options.config.data.batch_size)
+
+    def eval_batches(self, padding: Padding) -> Generator[EvalBatch]:
+        """Every rank gets as many batches, whatever its share of the examples."""
+        source = EvalSource(*self.source_arguments(self.options.eval_batch_size), padding=padding)
+        starts = range(0, source.length, source.size)
+        with contextlib.closing(self.fetch(source, starts)) as batches:
+            for start, packed in zip(starts, batches, strict=True):
+                examples = sum(position < source.length for position in source.own_positions(start))
+                self.handle_notes([packed])
+                contents, real = packed.unpack()
+                yield EvalBatch(contents, real, examples, start + source.size > source.length)
+
+    def checksums(self, micro_batches: list[Packed]) -> Checksums:
+        config = self.options.config
+        split = self.options.group.size, config.data.batch_size, config.train.accumulate
+        contents = [(batch.outline.tree, list(batch.on_host)) for batch in micro_batches]
+        return {"split": repr(split), "batch": values.digest(contents)}
 
     def name_samples(self, position: int, most: int) -> str:
         """Those of the step that begins at a position, for a message."""
-        last = position + self.options.config.data.batch_size - 1
-        return f"the samples {position} to {last} since the stream first began"
+        config = self.options.config
+        positions = np.arange(position, position + config.data.batch_size, dtype=np.uint64)
+        indices = sample_indices(positions, len(self.dataset), config.seed, config.data.shuffle)
+        return f"the samples {some(indices.tolist(), most)}"
+
+    def track(self, per_rank: bool | None) -> None:
+        """Track what a resume needs beside the count of samples, as a checkpoint had it."""
 
     def can_seek(self) -> bool:
         """Whether new workers can start at any position without reading up to it."""
         return True
 
-    @abc.abstractmethod
-    def train_source(self, size: int, state: State) -> Source:
-        """What makes micro-batches of `size` samples."""
 
-    @abc.abstractmethod
-    def cursor_after(self, state: State, last: Packed) -> Cursor | None:
-        """The cursor after the step that ends with `last`, or None if the data is over."""
+def _send(
+    batches: Iterator[Packed | Error], to_device: ToDevice | None, rows: int, ahead: bool
+) -> Iterator[Packed]:
+    """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
+    waiting: collections.deque[Packed] = collections.deque()
+    errors: list[BaseException] = []
 
-    def fetch(
-        self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
-    ) -> Generator[Packed]:
-        options = self.options
-        workers = min(options.workers.count if workers is None else workers, source.most_workers)
-        run = functools.partial(fetch, source, starts, pin=options.pin_memory, to_device=to_device)
-        if workers and self._suits_workers:
-            try:
-                forks = options.may_fork and not forking.has_bucket_client()
-                return (yield from run(workers, may_fork=forks))
-            except CannotHandOver as error:
-                why = str(error)
-            if options.may_fork and not forking.has_grpc():
-                return (yield from run(workers, may_fork=True))
-            self._suits_workers = False
-            whose = (
-                "workers cannot be forked once gcsfs uses gRPC, and"
-                if options.may_fork
-                else "TorchTPU's workers"
-            )
-            options.warn(
-                f"{whose} cannot get a copy of {self.name}: {why}. So the training "
-                "process makes its batches. Set data.workers: 0 to do so from the start."
-            )
-        source.tracked, self._workers, self._copies = {}, 0, None
-        return (yield from run(0, may_fork=options.may_fork))
+    def tensors() -> Generator[list[Tensor]]:
+        try:
+            for batch in batches:
+                if isinstance(batch, Error):
+                    raise batch
+                waiting.append(batch._replace(on_host=batch.tensors))
+                yield batch.tensors
+        except Exception as error:
+            errors.append(error)
 
-    def source_arguments(self, size: int) -> tuple[Any, int, int, Any, Any, Any, int, int]:
-        options, group = self.options, self.options.group
-        collate = options.adapted or options.collate
-        own = self.generators, self._collates_generators
-        return self.dataset, size, options.config.seed, collate, *own, group.rank, group.size
-
-
-def _check_is_dataset(name: str, dataset: Any) -> None:
-    """Refuse what can be indexed or iterated, but does not give samples."""
-    kind = type(dataset).__name__
-    batches = isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
-    # With batches of one, a collate function of its own may well give the sample back.
-    if batches and (dataset.batch_size != 1 or dataset.collate_fn is default_collate):
-        raise ConfigError(
-            f"{name} is a {kind}, whose batches would be batched again. Give its dataset, and set "
-            "data.batch_size, data.collate and data.workers. To keep its sampler, build it with "
-            "batch_size=None."
-        )
-    if isinstance(dataset, dict) and 0 not in dataset:
-        raise ConfigError(
-            f"{name} is a {kind} with the keys {some(dataset)}, not a dataset. Pick one split, "
-            "as with `split: train`. For columns of tensors, use torch's StackDataset."
-        )
-    if isinstance(dataset, str):
-        raise ConfigError(f"{name} is the text {dataset!r:.60}, not a dataset. Load it first.")
+    with contextlib.closing(to_device(tensors(), rows, ahead) if to_device else tensors()) as sent:
+        for on_device in sent:
+            yield waiting.popleft()._replace(tensors=on_device)
+    if errors:
+        raise errors[0]

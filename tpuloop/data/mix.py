@@ -7,13 +7,11 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from torch.utils.data import Dataset
-
-from tpuloop.data.source import indexed_length
+from tpuloop.data import Composed, indexed_length
 from tpuloop.errors import BadArgument
 
 
-class Mix(Dataset[Any]):
+class Mix(Composed):
     """Samples of `datasets` in the proportions of `weights`: two lists, or two mappings by name.
 
     An epoch is just long enough to have every sample of every source, so smaller sources repeat.

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import Dataset
 from tqdm import tqdm
 
-from tpuloop.data.source import UNSCORED, indexed_length
+from tpuloop.data import Composed, indexed_length
+from tpuloop.data.batches import UNSCORED
 from tpuloop.errors import BadArgument
 
 Integers = NDArray[np.int64]
@@ -21,7 +21,7 @@ _CHECKED = 64  # documents
 _MANY_ROWS = 10**6  # for one document
 
 
-class Pack(Dataset[dict[str, Tensor]]):
+class Pack(Composed):
     """Rows of `length` tokens, from documents that have `input_ids` and perhaps `labels`.
 
     `position_ids` start again at each document. `lengths` has the documents' numbers of tokens,
@@ -31,7 +31,7 @@ class Pack(Dataset[dict[str, Tensor]]):
     def __init__(self, dataset: Any, length: int, lengths: Sequence[int] | None = None) -> None:
         if not isinstance(length, int | np.integer) or length < 2:
             raise BadArgument(f"Pack's length should be a whole number from 2 on, not {length!r}")
-        self.dataset, self.length = dataset, int(length)
+        self.dataset, self.datasets, self.length = dataset, [dataset], int(length)
         count = indexed_length("Pack's dataset", dataset)
         if lengths is None:
             indices = tqdm(range(count), "Measuring documents", delay=10, leave=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tpuloop.data.source import collate
+from tpuloop.data.batches import collate
 
 _TRANSFORMERS = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": -100}
 

@@ -9,13 +9,18 @@ import functools
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tpuloop import values
+from tpuloop.search import Found, Guard, Search, Slot, roots
+from tpuloop.state import State
 from tpuloop.values import is_users
+
+States = dict[str, Any]  # of generators, by their paths
 
 _MASK = 2**64 - 1
 _STEPS_AT_ONCE = 256
@@ -44,7 +49,7 @@ class Purpose(enum.IntEnum):
     INITIALIZE = 18
 
 
-class Generator(NamedTuple):
+class HostGenerator(NamedTuple):
     """One of the host's global generators."""
 
     seed: Callable[[int], object]
@@ -55,10 +60,10 @@ def _draw_from_torch() -> object:
     return torch.empty((), dtype=torch.int64, device="cpu").random_().item()
 
 
-GENERATORS = (
-    Generator(torch.default_generator.manual_seed, _draw_from_torch),
-    Generator(np.random.seed, np.random.random),
-    Generator(random.seed, random.random),
+_HOST_GENERATORS = (
+    HostGenerator(torch.default_generator.manual_seed, _draw_from_torch),
+    HostGenerator(np.random.seed, np.random.random),
+    HostGenerator(random.seed, random.random),
 )
 
 
@@ -84,7 +89,7 @@ def device_seed(seed: int, purpose: Purpose, *counters: int) -> int:
 def seed_host(seed: int, purpose: Purpose, *counters: int) -> int:
     """Seed torch, NumPy and `random`. Returns the seed for the device's own generator."""
     seeds = _seeds(seed, purpose, *counters)
-    for generator, own in zip(GENERATORS, seeds, strict=False):
+    for generator, own in zip(_HOST_GENERATORS, seeds, strict=False):
         generator.seed(own)
     seed_entropy(key_of(seeds))
     return seeds[_DEVICE]
@@ -148,12 +153,12 @@ def _seeds_of_steps(seed: int, purpose: Purpose, block: int, *rest: int) -> list
 
 def next_draws() -> list[object]:
     """One number from each of the host's generators, which tells how far it has moved."""
-    return [generator.draw() for generator in GENERATORS]
+    return [generator.draw() for generator in _HOST_GENERATORS]
 
 
 def have_drawn(draws: list[object], seed: int, purpose: Purpose, *counters: int) -> list[bool]:
     """Whether each generator had moved by `draws`, since `seed_host` with these arguments."""
-    firsts = map(_first_draw, GENERATORS, _seeds(seed, purpose, *counters))
+    firsts = map(_first_draw, _HOST_GENERATORS, _seeds(seed, purpose, *counters))
     return [first != draw for first, draw in zip(firsts, draws, strict=True)]
 
 
@@ -164,7 +169,9 @@ def entropy_was_used() -> bool:
 def sample_seeds(seed: int, purpose: Purpose, positions: np.ndarray) -> np.ndarray:
     """A row for each position, with a seed for each of the host's generators."""
     keys = derive(derive(seed, int(purpose)), positions)
-    return np.stack([generator_seed(keys, number) for number in range(len(GENERATORS))], axis=1)
+    return np.stack(
+        [generator_seed(keys, number) for number in range(len(_HOST_GENERATORS))], axis=1
+    )
 
 
 class SampleSeeder:
@@ -175,8 +182,8 @@ class SampleSeeder:
     """
 
     def __init__(self) -> None:
-        self._used: dict[int, Generator] | None = None
-        self._idle: dict[int, tuple[Generator, object]] = {}  # each with its draw after seed 0
+        self._used: dict[int, HostGenerator] | None = None
+        self._idle: dict[int, tuple[HostGenerator, object]] = {}  # each with its draw after seed 0
 
     def make(
         self, sample: Callable[[int], Any], indices: Sequence[int], seeds: Sequence[Sequence[int]]
@@ -201,17 +208,117 @@ class SampleSeeder:
     ) -> list[Any]:
         samples, used = [], set()
         for index, row in zip(indices, seeds, strict=True):
-            for generator, seed in zip(GENERATORS, row, strict=True):
+            for generator, seed in zip(_HOST_GENERATORS, row, strict=True):
                 generator.seed(seed)
             samples.append(sample(index))
-            for number, generator in enumerate(GENERATORS):
+            for number, generator in enumerate(_HOST_GENERATORS):
                 if generator.draw() != _first_draw(generator, row[number]):
                     used.add(number)
-        self._used = {number: GENERATORS[number] for number in used}
-        self._idle = {n: (g, _first_draw(g, 0)) for n, g in enumerate(GENERATORS) if n not in used}
+        self._used = {number: _HOST_GENERATORS[number] for number in used}
+        self._idle = {
+            n: (g, _first_draw(g, 0)) for n, g in enumerate(_HOST_GENERATORS) if n not in used
+        }
         return samples
 
 
-def _first_draw(generator: Generator, seed: int) -> object:
+def _first_draw(generator: HostGenerator, seed: int) -> object:
     generator.seed(seed)
     return generator.draw()
+
+
+class OwnGenerators:
+    """The random generators that a dataset or a collate function, the `owner`, has of its own.
+
+    One that a `tracked` object saves is left alone.
+    """
+
+    def __init__(self, owner: Any, tracked: Mapping[str, Any] | None = None) -> None:
+        self._owner, self._tracked = owner, tracked or {}
+        self._numbers: dict[str, int | None] = {}  # for seeds, by path. None for a tracked one
+        self._first_paths: dict[str, str] = {}  # by the checksum of the state as it was built
+        self._guard: Guard | None = None
+        self.found: dict[str, Any] = {}
+        self.built: States = {}
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Search again if the owner has changed. Returns whether it has a new generator."""
+        if self._guard and self._guard.holds():
+            return False
+        search, known = search_data({"data": self._owner}), len(self.built)
+        self._guard, every = Guard(search, contents=False), dict[str, Any]()
+        for path, value, _ in search.found.values():
+            if values.is_generator(value):
+                while path in every:  # closures have the same names
+                    path += "'"
+                every[path] = value
+        for path, generator in every.items():
+            if path not in self._numbers:
+                self._numbers[path] = self._number(path, generator)
+        self.found = {k: v for k, v in every.items() if self._numbers[k] is not None}
+        return len(self.built) > known
+
+    def seed(self, key: int) -> None:
+        seed_entropy(key)
+        for path, generator in self.found.items():
+            _seed(generator, generator_seed(key, self._numbers[path] or 0))
+
+    def states(self) -> States:
+        return {path: values.generator_state(each) for path, each in self.found.items()}
+
+    def set_states(self, states: States) -> None:
+        for path in states.keys() & self.found.keys():
+            values.set_generator_state(self.found[path], states[path])
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Leaves them as they were, as a worker would, since hooks may draw from them too."""
+        self.refresh()
+        before = self.states()
+        try:
+            yield
+        finally:
+            self.set_states(before)
+
+    def _number(self, path: str, generator: Any) -> int | None:
+        """Those that are built alike share one, so that an image and its mask stay paired."""
+        state, saved = values.generator_state(generator), self._saved()
+        _seed(generator, int(values.digest(state), 16) >> 32)
+        is_tracked = self._saved() != saved
+        values.set_generator_state(generator, state)
+        if is_tracked:
+            return None
+        self.built[path] = state
+        return int(values.digest(self._first_paths.setdefault(values.digest(state), path)), 16)
+
+    def _saved(self) -> str:
+        return values.digest([obj.state_dict() for obj in self._tracked.values()])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_guard": None, "found": {}}  # a fresh process has other globals
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        type(generator.bit_generator).__init__(generator.bit_generator, seed)  # spawn() too
+    else:
+        generator.seed(seed)
+
+
+def search_data(named: dict[str, Any], generators: bool = True) -> Search:
+    """Data may hold the engine, as a method or a lambda does, and use little of it."""
+
+    def is_the_loops(found: Found) -> bool:
+        obj = found.value
+        return isinstance(obj, State) or isinstance(values.dict_of(obj).get("state"), State)
+
+    search = Search(
+        roots(named), by_name=is_the_loops, skip=lambda v: not generators and values.is_generator(v)
+    )
+    for path, value, _ in search.found.values():
+        if isinstance(value, State):  # whose counters are properties
+            counters = sorted(search.names & {"epoch", "samples"})
+            search.slots += [Slot(f"{path}.{name}", value, name) for name in counters]
+    return search

@@ -5,60 +5,268 @@ have the same stream, each reads all of it and keeps its own rows. If not, each 
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
 import math
 import multiprocessing
 import pickle
-import threading
+import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torch.utils.data import IterableDataset
 from torch.utils.data._utils import worker
+from tqdm import tqdm
 
-from tpuloop.data.copies import search_hooks
+from tpuloop import values
+from tpuloop.data import seeding
+from tpuloop.data.batches import DataError, Padding, Source, failure
 from tpuloop.data.feed import Checksums, EvalBatch, Feed
-from tpuloop.data.reader import Position, Reader, why_read_again
-from tpuloop.data.seeding import Purpose, seeded_entropy
-from tpuloop.data.source import Source
-from tpuloop.data.workers import ToDevice
+from tpuloop.data.seeding import OwnGenerators, Purpose, States, seed_host, seeded_entropy
+from tpuloop.data.workers import search_hooks
 from tpuloop.errors import ConfigError
-from tpuloop.state import STREAM, Cursor, State
-from tpuloop.trees import Packed, map_leaves, pack
+from tpuloop.process import warn_once, watching
+from tpuloop.search import Guard, Search, roots
+from tpuloop.state import STREAM, Cursor
+from tpuloop.values import Packed, map_leaves, pack
 
 _COMPARED = 8  # samples that ranks compare, to see whether they have one stream or one each
-_PULSE_S = 0.1
+_END = object()
+_first_states: dict[int, Any] = {}
 
 
-def is_stream(dataset: Any) -> bool:
-    indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    return isinstance(dataset, IterableDataset) or (hasattr(dataset, "__iter__") and not indexable)
+def why_read_again(dataset: Any) -> str | None:
+    """Why a resume has to read the stream again up to its place, if it has to."""
+    if not all(hasattr(dataset, name) for name in ("state_dict", "load_state_dict")):
+        return None if _node(dataset) else "it has no state_dict() and load_state_dict()"
+    inner: list[Any] = [getattr(dataset, "_ex_iterable", None)]
+    while inner:  # the stages of a Hugging Face stream
+        stage = inner.pop()
+        if "BufferShuffled" in type(stage).__name__:
+            return "its state_dict() leaves out the samples in its shuffle buffer"
+        inner += getattr(stage, "ex_iterables", [])
+        inner += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    return None
+
+
+@dataclasses.dataclass
+class Position:
+    """A place in a stream. It travels with each batch, so what is saved is what was trained."""
+
+    epoch: int = 0
+    offset: int = 0  # samples read in this epoch
+    state: Any = None  # the stream's own, if it can go straight back to that
+    generators: States = dataclasses.field(default_factory=dict)
+    opening: tuple[Any, States] | None = None  # those two at the start of the epoch
+    first_sample: str = ""  # a checksum of the batch's first sample, and of the draws for it
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> "Position":
+        if saved.get("read_again"):  # how 0.2 marked a state from the start of the epoch
+            return cls(saved["epoch"], saved["offset"], opening=(saved["state"], {}))
+        return cls(**saved)
+
+    def as_saved(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "first_sample"}
+
+
+class Reader:
+    """Goes through a stream, epoch after epoch, seeding each sample by its place.
+
+    The stream's own generators run on from sample to sample, so a position has their states.
+    It calls `beat` for every sample, to show that it has not stalled.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        generators: OwnGenerators,
+        seeds: tuple[int, Purpose, int],
+        beat: Callable[[], None],
+    ) -> None:
+        """`seeds` has the run's seed, the purpose and the rank."""
+        self._dataset, self._node, self._generators = dataset, _node(dataset), generators
+        self._seeding, self._beat = seeds, beat
+        self._stateful = why_read_again(dataset) is None
+        self._first_state = _first_state(dataset) if self._stateful and not self._node else None
+        self._samples: Iterator[Any] = iter(())
+        self._opening: tuple[Any, States] | None = None
+        self._taken: list[Any] = []  # a sample that seeking has read, and `take` has not given yet
+        self._checksum, self._draws = "", list[object]()  # after the latest batch's first sample
+        self.epoch = self.offset = 0
+
+    def seek(self, position: Position, first_sample: str = "", show_progress: bool = False) -> None:
+        """`first_sample` is the checksum that the next sample had in an earlier launch."""
+        self._taken = []
+        if self._stateful and position.state is not None and self._jump(position, first_sample):
+            return
+        first = self._first_state if position.epoch == 0 else None
+        self._open(position.epoch, *(position.opening or (first, self._generators.built)))
+        quiet = not (show_progress and position.offset)
+        skipped = range(position.offset)
+        for _ in tqdm(skipped, "Replaying the stream", disable=quiet, file=sys.stdout):
+            if self._next() is _END:
+                raise DataError(f"the stream now ends before sample {position.offset} of the epoch")
+
+    def _jump(self, position: Position, first_sample: str) -> bool:
+        """Load the stream's state, unless it draws its order at the top of `__iter__`.
+
+        That code now runs with a later sample, and would draw other numbers than it did.
+        """
+        as_built = Guard(Search(roots({"": self._dataset}), skip=_is_a_librarys))
+        self._load(position)
+        if position.opening is None:
+            return True
+        self._taken = [self._first()]
+        if self._checksum == first_sample or not self._has_drawn(position):
+            return True
+        # See whether the sample after this one is the same if the stream starts there.
+        following, self._taken = self.position(), []
+        self._first()
+        going_on = self._checksum
+        as_built.put_back()
+        self._load(following)
+        self._first()
+        as_built.put_back()
+        if self._checksum != going_on:
+            return False
+        self._load(position)
+        return True
+
+    def _load(self, position: Position) -> None:
+        at_start = position.opening[1] if position.opening else {}
+        self._open(position.epoch, position.state, at_start, position.generators)
+        self.offset, self._opening = position.offset, position.opening
+
+    def _has_drawn(self, position: Position) -> bool:
+        """Whether the sample after `position`, which was the last read, used any generator."""
+        own = values.digest(self._generators.states()) != values.digest(position.generators)
+        drawn = seeding.have_drawn(self._draws, *self._seeding, position.epoch, position.offset)
+        return own or any(drawn) or seeding.entropy_was_used()
+
+    def _first(self) -> Any:
+        """The next sample, whose checksum is noted."""
+        if self._taken:
+            return self._taken.pop()
+        sample, self._draws = self._next(), seeding.next_draws()
+        self._generators.refresh()
+        self._checksum = values.digest((sample, self._draws, self._generators.states()))
+        return sample
+
+    def take(self, count: int, epochs: float) -> list[Any]:
+        """`count` samples, or fewer if the last of `epochs` ends first."""
+        samples: list[Any] = []
+        rewound, read = False, self._first
+        while len(samples) < count and self.epoch < epochs:
+            sample, read = read(), self._next
+            if sample is not _END:
+                samples.append(sample)
+            elif self.offset and self.epoch + 1 >= epochs:
+                break
+            elif self.offset:
+                self._open(self.epoch + 1, None)
+                rewound = False
+            elif self._first_state is not None and not rewound:  # it does not start again by itself
+                self._open(self.epoch, self._first_state)
+                rewound = True
+            elif self.epoch:
+                raise DataError("the stream gave nothing after its first epoch: it cannot restart")
+            else:
+                break
+        return samples
+
+    def position(self) -> Position:
+        self._generators.refresh()
+        now = self._state(), self._generators.states()
+        return Position(self.epoch, self.offset, *now, self._opening, self._checksum)
+
+    def _state(self) -> Any:
+        return copy.deepcopy((self._node or self._dataset).state_dict()) if self._stateful else None
+
+    def _open(
+        self, epoch: int, state: Any, at_start: States | None = None, now: States | None = None
+    ) -> None:
+        """The generators get the states `at_start` before `set_epoch`, and `now` after it."""
+        self.epoch, self.offset, own = epoch, 0, self._generators
+        seed_host(*self._seeding, epoch)
+        own.refresh()
+        own.set_states(at_start or {})
+        at_start = own.states()
+        try:
+            if hasattr(self._dataset, "set_epoch"):
+                self._dataset.set_epoch(epoch)
+            if self._node:
+                self._node.reset(copy.deepcopy(state))
+            elif state is not None:
+                self._dataset.load_state_dict(copy.deepcopy(state))
+            own.refresh()
+            own.set_states(now or {})
+            if hasattr(self._dataset, "_ex_iterable"):  # Hugging Face's start each epoch afresh
+                self._opening = self._first_state, at_start
+            elif self._seeding[1] is Purpose.SAMPLE:
+                self._opening = self._state() if state is None else state, at_start
+            self._samples = iter(self._node or self._dataset)
+        except Exception:
+            raise failure(f"the stream raised at the start of epoch {epoch}") from None
+
+    def _next(self) -> Any:
+        seed_host(*self._seeding, self.epoch, self.offset)
+        try:
+            sample = next(self._samples, _END)
+        except Exception:
+            raise failure(
+                f"the stream raised at sample {self.offset} of epoch {self.epoch}"
+            ) from None
+        self._beat()
+        self.offset += sample is not _END
+        return sample
+
+
+def _is_a_librarys(value: Any) -> bool:
+    """A library's stream starts afresh by itself, and its threads must not be disturbed."""
+    is_plain = isinstance(value, (*values.CONTAINERS, np.ndarray, Tensor))
+    return not (is_plain or values.is_users(type(value).__module__))
+
+
+def _first_state(dataset: Any) -> Any:
+    """A stream's state when it was first seen. Asking again would give where it was last read."""
+    if id(dataset) not in _first_states:
+        _first_states[id(dataset)] = copy.deepcopy(dataset.state_dict())
+        weakref.finalize(dataset, _first_states.pop, id(dataset))
+    return _first_states[id(dataset)]
+
+
+def _node(dataset: Any) -> Any:
+    """The torchdata node that `dataset` is, or that it loads."""
+    node = getattr(dataset, "root", dataset)
+    return node if hasattr(node, "reset") and hasattr(node, "get_state") else None
 
 
 class StreamFeed(Feed):
-    def track(self, state: State, saved: dict[str, bool], warn: Callable[[str], None]) -> None:
-        config = self.options.config
-        per_rank = saved[STREAM] if STREAM in saved else not self._is_shared()
+    def track(self, per_rank: bool | None) -> None:
+        config, state = self.options.config, self.state
+        per_rank = not self._is_shared() if per_rank is None else per_rank
         state.cursor.stream = Position().as_saved()
         state.track(STREAM, state.cursor, per_rank)
         if (config.train.epochs or 0) % 1:
             raise ConfigError("train.epochs must be a whole number, since data.train is a stream")
         if why := why_read_again(self.dataset):
-            warn(f"a resume must read data.train again up to its place, because {why}")
+            warn_once(f"a resume must read data.train again up to its place, because {why}")
         if (config.data.workers or 0) > 1:
-            warn("a stream is read by one worker, so that its order stays the same")
+            warn_once("a stream is read by one worker, so that its order stays the same")
 
-    def eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
+    def eval_batches(self, padding: Padding) -> Generator[EvalBatch]:
         with self.generators.borrowed():  # the training stream may share them
-            yield from self._eval_batches(to_device)
+            yield from self._eval_batches(padding)
 
-    def _eval_batches(self, to_device: ToDevice) -> Generator[EvalBatch]:
+    def _eval_batches(self, padding: Padding) -> Generator[EvalBatch]:
         group = self.options.group
         arguments = self.source_arguments(self.options.eval_batch_size)
-        source = StreamSource(*arguments, shared=self._is_shared(), padding=self.options.padding)
+        source = StreamSource(*arguments, shared=self._is_shared(), padding=padding)
         reader = source.reader(Purpose.EVAL_SAMPLE, self.options.watchdog.beat)
         filler: list[Any] = []
         # A stream that raises on one rank must not leave the others waiting below.
@@ -78,8 +286,8 @@ class StreamFeed(Feed):
                 packed = source.noted(
                     functools.partial(source.eval_batch, samples, own, count, own[0])
                 )
-                self.heed([packed])
-                (tensors,) = to_device(iter([packed.tensors]), source.rows, False)
+                self.handle_notes([packed])
+                (tensors,) = self.options.to_device(iter([packed.tensors]), source.rows, False)
                 contents, real = packed.outline.fill(tensors)
                 yield EvalBatch(contents, real, count, bool(padded))
             if start == 0:
@@ -87,8 +295,8 @@ class StreamFeed(Feed):
         finally:
             reader.seek(Position())  # for the next eval
 
-    def train_source(self, size: int, state: State) -> Source:
-        hooks = search_hooks(self.engine).found
+    def train_source(self, size: int) -> Source:
+        state, hooks = self.state, search_hooks(self.options.engine).found
         return StreamSource(
             *self.source_arguments(size),
             shared=STREAM not in state.per_rank,
@@ -98,6 +306,10 @@ class StreamFeed(Feed):
             epochs=self.options.config.train.epochs or math.inf,
         )
 
+    def name_samples(self, position: int, most: int) -> str:
+        last = position + self.options.config.data.batch_size - 1
+        return f"the samples {position} to {last} since the stream first began"
+
     def can_seek(self) -> bool:
         return why_read_again(self.dataset) is None
 
@@ -106,15 +318,15 @@ class StreamFeed(Feed):
         return super().checksums(micro_batches) | {"first sample": first}
 
     def fetch(
-        self, source: Source, starts: range, to_device: ToDevice, workers: int | None = None
+        self, source: Source, starts: range, workers: int | None = None, on_host: bool = False
     ) -> Generator[Packed]:
         assert isinstance(source, StreamSource)
-        with _beating(self.options.watchdog.beat, source.pulse):
-            yield from super().fetch(source, starts, to_device, workers)
+        with watching(lambda: source.pulse.value, self.options.watchdog.beat):  # also in a worker
+            yield from super().fetch(source, starts, workers, on_host)
 
-    def cursor_after(self, state: State, last: Packed) -> Cursor | None:
+    def cursor_after(self, last: Packed) -> Cursor | None:
         """The shortest stream ends the epochs for all ranks."""
-        config, position = self.options.config, last.position
+        config, state, position = self.options.config, self.state, last.position
         over, epoch = self.options.group.all_max([not position, position.epoch if position else 0])
         if over and (state.step == 0 or config.train.steps):
             raise ConfigError("data.train is empty, or does not fill one batch")
@@ -197,22 +409,3 @@ class StreamSource(Source):
     def own_rows(self, samples: list[Any]) -> list[Any]:
         first = self.rank * self.rows if self.shared else 0
         return samples[first : first + self.rows]
-
-
-@contextlib.contextmanager
-def _beating(beat: Callable[[], None], pulse: Any) -> Iterator[None]:
-    """Tell the watchdog whenever the count of samples read moves, also in a worker."""
-    done = threading.Event()
-
-    def listen() -> None:
-        last = 0
-        while not done.wait(_PULSE_S):
-            if pulse.value != last:
-                last = pulse.value
-                beat()
-
-    threading.Thread(target=listen, name="tpuloop-stream", daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()

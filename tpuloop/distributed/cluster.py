@@ -1,5 +1,6 @@
-"""What launchers and schedulers tell a process through its environment. All of it is pure."""
+"""What launchers and schedulers tell a process through its environment."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -8,10 +9,11 @@ from tpuloop.errors import ConfigError
 
 Environment = Mapping[str, str]
 
+SUPERVISOR = "TPULOOP_SUPERVISOR"  # the variable with its process id
 _DEFAULT_PORT = 29500  # as torchrun's
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     """Where a process stands among those that were started with it."""
 
     rank: int = 0
@@ -31,7 +33,7 @@ class Hosts(NamedTuple):
     serves: bool  # whether this process is to run the store at that address
 
 
-def place(env: Environment) -> Place:
+def rank_info(env: Environment) -> RankInfo:
     """torchrun sets all four numbers. Schedulers and their scripts set only some."""
     size = _number(env, "WORLD_SIZE", default=1) if "RANK" in env else 1
     ranks = ["LOCAL_RANK", "PJRT_LOCAL_PROCESS_RANK"]
@@ -45,12 +47,17 @@ def place(env: Environment) -> Place:
     if size > 1 and not 0 <= rank < size:
         raise ConfigError(f"with WORLD_SIZE={size}, RANK goes from 0 to {size - 1}, not to {rank}")
     has_own_chip = size > 1 and ("LOCAL_RANK" in env or local_size > 1)
-    return Place(rank, size, local_rank, local_size, has_own_chip)
+    return RankInfo(rank, size, local_rank, local_size, has_own_chip)
+
+
+def is_supervised() -> bool:
+    """Whether this process is one of the ranks that `parallel.processes` has started."""
+    return os.environ.get(SUPERVISOR) == str(os.getppid())
 
 
 def scheduled_hosts(env: Environment) -> Hosts | None:
     """The hosts of a job that has one process on each, numbered by RANK."""
-    own = place(env)
+    own = rank_info(env)
     # Kubeflow's WORLD_SIZE also counts the processes that it expects each host to start.
     size = _number(env, "PET_NNODES", default=own.size) if not own.has_own_chip else own.size
     if own.size == 1 or size == 1:

@@ -3,15 +3,127 @@
 import math
 import os
 import signal
+import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tpuloop.distributed import output
+from tpuloop.distributed.cluster import is_supervised
 from tpuloop.distributed.group import Group
-from tpuloop.distributed.signals import Signals, stopped_by
-from tpuloop.distributed.supervisor import supervised
-from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.process import interactive
+from tpuloop.errors import Interrupted
+from tpuloop.process import STOP_SIGNALS, flush, interactive, interject
+
+_TORCHRUN = (
+    " torchrun kills its ranks 30 s after a signal, by default. If the save takes longer, the"
+    " next launch goes on from the checkpoint before it."
+)
+
+
+class Signals:
+    """While entered, notes signals in `received`. Afterwards the earlier handlers are back.
+
+    A second Ctrl-C exits at once. Only the main thread can take signals over.
+    """
+
+    def __init__(self, announce: bool = True) -> None:
+        self.received = 0
+        self._announce, self._interrupts = announce, 0
+        self._before: dict[int, Any] = {}
+        self._wakeup: tuple[int, int] | None = None  # our pipe, and the descriptor it replaced
+        self._left = False
+
+    def __enter__(self) -> "Signals":
+        if on_main_thread():
+            # nohup ignores SIGHUP, so that the run outlives its terminal.
+            nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [each for each in STOP_SIGNALS if not (nohup and each == signal.SIGHUP)]
+            self._before = {number: signal.signal(number, self._note) for number in numbers}
+            _entered.append(self)
+            # A supervised rank hears each Ctrl-C twice, so it leaves the counting to its parent.
+            if not is_supervised() and not interactive():
+                self._listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._left = True
+        # Two steps() may end in either order, but handlers must go back in the reverse of theirs.
+        while on_main_thread() and _entered and _entered[-1]._left:
+            _entered.pop()._put_back()
+
+    def _put_back(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._wakeup:
+            signal.set_wakeup_fd(self._wakeup[1])
+            os.close(self._wakeup[0])
+
+    def _note(self, number: int, _frame: object) -> None:
+        if self._left:  # on another thread, which could not put the handlers back
+            self.__exit__()
+            if signal.getsignal(number) != self._note:
+                signal.raise_signal(number)
+            return
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1 and interactive():
+            raise KeyboardInterrupt
+        self.received = self.received or number
+        if self._announce:
+            self._announce = False
+            advice = _TORCHRUN if "TORCHELASTIC_RUN_ID" in os.environ else ""
+            advice = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else advice
+            interject(f"\n{signal.Signals(number).name}: saving, then stopping.{advice}")
+
+    def _listen(self) -> None:
+        """Python's handlers wait for the main thread, which may be minutes into a compile."""
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        self._wakeup = writer, signal.set_wakeup_fd(writer)
+
+        def listen() -> None:
+            interrupts = 0
+            while numbers := os.read(reader, 64):
+                for number in numbers:
+                    if signal.getsignal(number) == self._note:
+                        self.received = self.received or number
+                interrupts += numbers.count(signal.SIGINT)
+                if interrupts > 1:
+                    os._exit(128 + signal.SIGINT)
+            os.close(reader)
+
+        threading.Thread(target=listen, name="tpuloop-signals", daemon=True).start()
+
+
+_entered: list[Signals] = []
+
+
+def pending_signal() -> int:
+    """The signal that a loop in this process has had, and has not yet stopped for. Or else 0."""
+    return max((each.received for each in _entered[:] if not each._left), default=0)
+
+
+def stopped_by(number: int) -> BaseException:
+    """What `fit()` raises after a signal. At a prompt, Ctrl-C should not end Python."""
+    return KeyboardInterrupt() if number == signal.SIGINT and interactive() else Interrupted(number)
+
+
+def obey_as_first_process() -> None:
+    """Linux drops a signal that a container's first process has no handler for."""
+    if os.getpid() == 1 and on_main_thread():
+        for number in STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda number, _: os._exit(128 + number))
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _forget_in_child() -> None:
+    """A forked child is no part of the loop, and must not shrug SIGTERM off."""
+    while _entered:
+        _entered.pop()._put_back()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class Requests(NamedTuple):
@@ -26,34 +138,35 @@ class Control(Signals):
     def __init__(
         self,
         group: Group,
-        watchdog: Watchdog,
         save_minutes: float | None,
         stop_minutes: float | None,
         clock: Callable[[], float],
     ) -> None:
-        super().__init__(announce=group.rank == 0 and not supervised(), supervised=supervised())
-        self._group, self._watchdog, self._clock = group, watchdog, clock
+        super().__init__(announce=group.rank == 0 and not is_supervised())
+        self._group, self._clock = group, clock
         self._save_interval = 60 * (save_minutes or math.inf)
-        self._save_time = self._clock() + self._save_interval
-        self._stop_time = self._clock() + 60 * (stop_minutes or math.inf)
+        self._stop_time = clock() + 60 * (stop_minutes or math.inf)
         self._save = self._stop = self._finish = False
         self.signal = 0  # the signal that all ranks know of
-
-    def __enter__(self) -> "Control":
-        self.restart_save_timer()  # start-up does not count
-        super().__enter__()
-        return self
+        self.restart_save_timer()
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         super().__exit__()
         self.signal = self.heard()  # it may have come after the last agreement
         if self.signal and kind is GeneratorExit:
-            _pass_on(signal.Signals(self.signal))
+            # The caller has left steps(), and Python drops what a discarded generator raises.
+            handler = signal.getsignal(self.signal)
+            if not callable(handler) or (
+                handler is signal.default_int_handler and not interactive()
+            ):
+                flush()
+                os._exit(128 + self.signal)
+            signal.raise_signal(self.signal)
 
     def request_save(self) -> None:
         self._save = True
 
-    def request_stop(self, finished: bool) -> None:
+    def request_stop(self, finished: bool = False) -> None:
         self._stop = True
         self._finish |= bool(finished)
 
@@ -62,14 +175,11 @@ class Control(Signals):
 
     def agree(self) -> Requests:
         """Take every rank's requests, and clear them. A timer on any one rank counts for all."""
-        self._watchdog.phase(Phase.AGREEING)
         now = self._clock()
-        save = self._save or now > self._save_time
-        stop = self._stop or now > self._stop_time or self._watchdog.output_is_stuck
-        agreed = self._group.all_max([save, stop, self._finish, self.received])
+        own = [self._save or now > self._save_time, self._stop or now > self._stop_time]
+        save, stop, finish, self.signal = self._group.all_max([*own, self._finish, self.received])
         self._save = self._stop = self._finish = False
-        self.signal = agreed[3]
-        return Requests(bool(agreed[0]), bool(agreed[1] or self.signal), bool(agreed[2]))
+        return Requests(bool(save), bool(stop or self.signal), bool(finish))
 
     def interrupted(self) -> bool:
         """Whether any rank has had a signal. Other requests wait for `agree`."""
@@ -79,18 +189,3 @@ class Control(Signals):
     def heard(self) -> int:
         """The signal that this rank knows of, without asking the others."""
         return self.signal or self.received
-
-    def exit_if_signalled(self) -> None:
-        if self.signal:
-            raise stopped_by(self.signal)
-
-
-def _pass_on(number: signal.Signals) -> None:
-    """The caller has left steps(). Python drops what a discarded generator raises, so exit here."""
-    if callable(handler := signal.getsignal(number)) and (
-        handler is not signal.default_int_handler or interactive()
-    ):
-        signal.raise_signal(number)
-    else:
-        output.drain()
-        os._exit(128 + number)

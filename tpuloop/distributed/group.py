@@ -1,29 +1,36 @@
-"""The processes of a run, and what they tell each other. It all stays on the host, over gloo."""
+"""The processes of a run: how they meet, and what they tell each other, on the host over gloo."""
 
 import atexit
 import contextlib
 import datetime
 import functools
+import ipaddress
 import json
 import os
+import socket
 import sys
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from tpuloop.distributed import cluster, rendezvous
-from tpuloop.errors import ConfigError, Error
-from tpuloop.process import STREAM_ERRORS
+from tpuloop.distributed import cluster
+from tpuloop.distributed.cluster import Hosts
+from tpuloop.errors import ConfigError, Error, OutOfStep, describe, error_with_status, on_all_ranks
+from tpuloop.process import flush
 
 T = TypeVar("T")
 
-FAILURE = "failure"  # where the Board holds the first error: its exit status and its text
+FAILURE = "failure"  # where the SharedStore holds the first error: its exit status and its text
 # The watchdog times the waits: unlike gloo, it can say why, and knows if a rank is still building.
-PATIENCE = datetime.timedelta(days=7)
+NO_TIMEOUT = datetime.timedelta(days=7)
 
 _attempt: int | None = None  # which of the meetings on its store made the default group
+_POLL_S = 0.02
+_ROUTES = Path("/proc/net/route")
 
 
 def world_size() -> int:
@@ -70,6 +77,25 @@ class Group:
                 raise own if own is not None and rank == self.rank else raised
         return result
 
+    def raise_together(self, what: str, own: Exception | None) -> None:
+        """If any rank has an error, all raise one that is marked `on_all_ranks`."""
+        if not self.all_max([own is not None])[0]:
+            return
+        # As text, since not every error pickles. A rank may be out of step because another failed.
+        report = None if own is None else (isinstance(own, OutOfStep), self.rank, *describe(own))
+        out_of_step, rank, status, text = min(filter(None, self.all_gather(report)))
+        if own is None or isinstance(own, OutOfStep) != out_of_step:
+            own = error_with_status(status, f"{what} failed on rank {rank}: {text}")
+        raise on_all_ranks(own)
+
+    def first_reason(self, own: str | None) -> str | None:
+        """The reason of the first rank that has one, on all ranks."""
+        if not self.all_max([own is not None])[0]:
+            return None
+        reasons = self.all_gather(own)
+        rank, reason = next((n, each) for n, each in enumerate(reasons) if each is not None)
+        return reason if None not in reasons else f"on rank {rank} {reason}"
+
     def check_equal(self, what: str, value: object) -> None:
         first, *others = self.all_gather(value)
         for rank, other in enumerate(others, 1):
@@ -77,14 +103,14 @@ class Group:
                 raise ConfigError(f"{what} differs: {first} on rank 0, but {other} on rank {rank}")
 
 
-class Board:
+class SharedStore:
     """A key-value store that all ranks can read, even when their collectives are stuck."""
 
     def __init__(self, store: Any, attempt: int | str = 1) -> None:
-        self._store = dist.PrefixStore(f"tpuloop/board/{attempt}", store)
+        self._store = dist.PrefixStore(f"tpuloop/shared/{attempt}", store)
 
     @classmethod
-    def of_default_group(cls) -> "Board":
+    def of_default_group(cls) -> "SharedStore":
         """On a connection of its own: the group's is locked while it waits for a late rank."""
         store: Any = dist.distributed_c10d._get_default_store()
         while isinstance(store, dist.PrefixStore):
@@ -107,9 +133,9 @@ class Board:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
 
-def meet_ranks(timeout_s: float, cuda: bool = False) -> None:
+def meet_ranks(cuda: bool = False) -> None:
     """Make the default group, if this is one of several ranks that a launcher has started."""
-    place = cluster.place(os.environ)
+    place = cluster.rank_info(os.environ)
     if place.size == 1 or dist.is_initialized():
         return
     for name in ("MASTER_ADDR", "MASTER_PORT"):
@@ -119,10 +145,9 @@ def meet_ranks(timeout_s: float, cuda: bool = False) -> None:
                 "not set. Set it to where rank 0 is to listen, or unset RANK to run alone."
             )
     if place.size > place.local_size:
-        rendezvous.make_gloo_reachable(os.environ["MASTER_ADDR"])
-    timeout = datetime.timedelta(seconds=timeout_s) + PATIENCE
-    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-    _meet(rendezvous.store_of_launcher(timeout), place.rank, place.size, backend, timeout)
+        make_gloo_reachable(os.environ["MASTER_ADDR"])
+    store, _, _ = next(dist.rendezvous("env://", timeout=NO_TIMEOUT))
+    _meet(store, place.rank, place.size, "cpu:gloo,cuda:nccl" if cuda else "gloo")
 
 
 def meet_pod(rank: int, size: int, find_rank_0: Callable[[], str]) -> Group:
@@ -140,8 +165,8 @@ def meet_pod(rank: int, size: int, find_rank_0: Callable[[], str]) -> Group:
                     "can meet. On each, set RANK to its own number from 0, WORLD_SIZE to "
                     f"{size}, and MASTER_ADDR to the address of number 0."
                 )
-        rendezvous.make_gloo_reachable(hosts.address)
-        _meet(rendezvous.open_store(hosts, PATIENCE), rank, size, "gloo", PATIENCE)
+        make_gloo_reachable(hosts.address)
+        _meet(open_store(hosts, NO_TIMEOUT), rank, size, "gloo")
     if (dist.get_rank(), dist.get_world_size()) != (rank, size):
         raise ConfigError(
             f"torch.distributed has this process as rank {dist.get_rank()} of "
@@ -151,34 +176,30 @@ def meet_pod(rank: int, size: int, find_rank_0: Callable[[], str]) -> Group:
     return Group(dist.group.WORLD)
 
 
-def join(timeout_s: float, purpose: str = "loop") -> Group:
+def host_group(purpose: str = "loop") -> Group:
     """The ranks that have met. A group serves one thread, so each `purpose` gets its own."""
-    if world_size() == 1:
-        return Group()
-    timeout = datetime.timedelta(seconds=timeout_s) + PATIENCE
-    return Group(_host_group(dist.group.WORLD, purpose, timeout))
+    return Group(_new_group(dist.group.WORLD, purpose) if world_size() > 1 else None)
 
 
-def _meet(store: Any, rank: int, size: int, backend: str, timeout: datetime.timedelta) -> None:
+def _meet(store: Any, rank: int, size: int, backend: str) -> None:
     global _attempt
-    _attempt = rendezvous.agree_on_attempt(store, rank, size)
+    _attempt = agree_on_attempt(store, rank, size)
     own = dist.PrefixStore(f"tpuloop/group/{_attempt}", store)
-    with _hushed():
-        dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=timeout)
+    with _without_stdout():
+        dist.init_process_group(backend, store=own, rank=rank, world_size=size, timeout=NO_TIMEOUT)
     atexit.register(_leave)
 
 
 @functools.cache
-def _host_group(_world: object, _purpose: str, timeout: datetime.timedelta) -> Any:
-    with _hushed():
-        return dist.new_group(backend="gloo", timeout=timeout)
+def _new_group(_world: object, _purpose: str) -> Any:
+    with _without_stdout():
+        return dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
+def _without_stdout() -> Iterator[None]:
     """gloo prints a line to standard output on every rank, for every group."""
-    with contextlib.suppress(*STREAM_ERRORS):
-        sys.stdout.flush()
+    flush()
     output = os.dup(1)
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
@@ -191,6 +212,73 @@ def _hushed() -> Iterator[None]:
 
 def _leave() -> None:
     """Groups that are left to the interpreter's shutdown can abort it."""
-    _host_group.cache_clear()
+    _new_group.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def open_store(hosts: Hosts, timeout: datetime.timedelta) -> dist.Store:
+    """Returns once the store answers, which on the host that serves it is at once."""
+    return dist.TCPStore(
+        hosts.address, hosts.port, is_master=hosts.serves, wait_for_workers=False, timeout=timeout
+    )
+
+
+def agree_on_attempt(store: dist.Store, rank: int, size: int) -> int:
+    """A number that no earlier processes on this store have had. The first is 1.
+
+    torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it. Its
+    count of restarts will not do, since each host keeps its own. So each rank draws a ticket,
+    which only the rank 0 that is alive now can answer. The watchdog times the wait.
+    """
+    store = dist.PrefixStore("tpuloop", store)
+    if rank != 0:
+        answer = f"answer/{store.add('tickets', 1)}"
+        while not store.check([answer]):
+            time.sleep(_POLL_S)
+        attempt = int(store.get(answer))
+        store.add(f"arrived/{attempt}", 1)
+        return attempt
+
+    attempt, answered = store.add("attempts", 1), 0
+    while store.add(f"arrived/{attempt}", 0) < size - 1:
+        drawn = store.add("tickets", 0)
+        for ticket in range(answered + 1, drawn + 1):
+            store.set(f"answer/{ticket}", str(attempt))
+        answered = drawn
+        time.sleep(_POLL_S)
+    return attempt
+
+
+def make_gloo_reachable(meeting_address: str) -> None:
+    """gloo listens at the host name's address, which Debian and Ubuntu set to 127.0.1.1."""
+    if "GLOO_SOCKET_IFNAME" in os.environ or not _ROUTES.exists():
+        return
+    own, meeting = _resolve(socket.gethostname()), _resolve(meeting_address)
+    if name := gloo_interface(own, meeting_address, meeting, _ROUTES.read_text()):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def gloo_interface(own: str | None, meeting_name: str, meeting: str | None, routes: str) -> str:
+    """The network interface that gloo must be told to use, or "" if its own choice is sound.
+
+    `own` and `meeting` are the IPv4 addresses of this host's name and of `meeting_name`, if they
+    have any. `routes` is the text of /proc/net/route.
+    """
+    on_one_machine = meeting_name == "localhost" or meeting_name.startswith("127.")
+    if on_one_machine or meeting is None or not (own is None or own.startswith("127.")):
+        return ""
+    # The table holds each address as a number in this machine's byte order.
+    target = int.from_bytes(ipaddress.IPv4Address(meeting).packed, sys.byteorder)
+    matches = []
+    for line in routes.splitlines()[1:]:
+        name, destination, _, _, _, _, metric, mask, *_ = line.split()
+        if target & int(mask, 16) == int(destination, 16):
+            matches.append((-int(mask, 16).bit_count(), int(metric), name))
+    return min(matches)[2] if matches else ""
+
+
+def _resolve(name: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return socket.gethostbyname(name)
+    return None

@@ -10,14 +10,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from typing import NoReturn
 
-from tpuloop.distributed import output, rendezvous, signals
-from tpuloop.distributed.group import FAILURE, Board, Group
-from tpuloop.distributed.supervisor import supervised
+from tpuloop.distributed.cluster import is_supervised
+from tpuloop.distributed.control import obey_as_first_process, pending_signal
+from tpuloop.distributed.group import FAILURE, Group, SharedStore
 from tpuloop.errors import Interrupted, describe
-from tpuloop.process import STREAM_ERRORS, interactive
+from tpuloop.process import flush, guarded_output, interactive, interject
 
 _POLL_S = 0.25
 _GRACE_S = 3.0  # for other ranks to be heard
@@ -43,10 +42,6 @@ class Phase(enum.Enum):
         self.words, self.account = words, account
 
 
-class Overdue(BaseException):
-    """Raised inside an `optional` call. It is no Exception, which a retry loop would catch."""
-
-
 class Watchdog:
     """Knows what this rank is doing and since when, and adds that time to `seconds`.
 
@@ -56,22 +51,17 @@ class Watchdog:
     def __init__(self, timeout_s: float, seconds: dict[str, float]) -> None:
         self._timeout_s, self.seconds = timeout_s, seconds
         self._group = Group()
-        self._board: Board | None = None
+        self._store: SharedStore | None = None
         self._phase, self._idle_s, self._bounded = Phase.STARTING, 0.0, False
         self._since = time.perf_counter()
         self._signalled_s = 0.0  # the time in this phase since a stop signal
-        self._excuses = 0  # the count on the board, when this rank last looked
-        self._is_excused = False
-        self._optional_s: float | None = None  # the time that an optional call has left
-        self._delays_save = False
-        self._unread: list[int] = []
-        self._unread_s = 0.0
-        self.output_is_stuck = False  # for timeout_s, so the run should save and stop
+        self._beats = 0  # the count on the store, when this rank last looked
+        self._has_beat_all = False
         self._outer: list[tuple[Phase, bool]] = []  # the phase at each entry
 
     def watch(self, group: Group) -> None:
-        if group.size > 1 and self._board is None:
-            self._group, self._board = group, Board.of_default_group()
+        if group.size > 1 and self._store is None:
+            self._group, self._store = group, SharedStore.of_default_group()
 
     def phase(self, phase: Phase, bounded: bool = True) -> None:
         """Note progress. A phase that is not `bounded` may take any time in a single process."""
@@ -84,40 +74,16 @@ class Watchdog:
         """Note progress within a phase."""
         self._idle_s = 0.0
 
-    def excuse(self) -> None:
+    def beat_all(self) -> None:
         """Note progress for which all ranks may be waiting. Any thread may call it."""
-        self._is_excused = True
-
-    @contextlib.contextmanager
-    def optional(self, delays_save: bool) -> Iterator[None]:
-        """Goes around a call that the run can do without. If it stalls, Overdue is raised in it.
-
-        A signal does that, as it also ends a wait for a socket or a lock. If the call
-        `delays_save`, it gets only a few more seconds once the run has been told to stop.
-        """
-        if not signals.on_main_thread():
-            yield
-            return
-
-        def interrupt(*_: object) -> None:
-            if self._optional_s is not None and self._optional_s <= 0:
-                self._optional_s = None
-                raise Overdue
-
-        before = signal.signal(signal.SIGURG, interrupt)  # which is ignored, should it come late
-        self._optional_s, self._delays_save = self._timeout_s, delays_save
-        try:
-            yield
-        finally:
-            self._optional_s = None
-            signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+        self._has_beat_all = True
 
     def __enter__(self) -> "Watchdog":
         self._outer.append((self._phase, self._bounded))
         if len(self._outer) == 1:
-            signals.obey_as_first_process()
+            obey_as_first_process()
             self._guard = contextlib.ExitStack()
-            self._guard.enter_context(output.guarded())
+            self._guard.enter_context(guarded_output())
             self._watched, self._idle_s = threading.get_ident(), 0.0
             self._since = time.perf_counter()
             self._done = threading.Event()
@@ -136,7 +102,7 @@ class Watchdog:
     def _stop(self, error: BaseException | None) -> None:
         self._done.set()
         self._thread.join()
-        if self._board is None:
+        if self._store is None:
             return
         faulthandler.cancel_dump_traceback_later()
         if error is not None and not isinstance(error, Interrupted | GeneratorExit):
@@ -150,53 +116,31 @@ class Watchdog:
         # Counting polls, not reading a clock: a suspended process has not stalled.
         while not self._done.wait(_POLL_S):
             self._idle_s += _POLL_S
-            self._time_output()
-            excused, self._is_excused = self._is_excused, False
-            if excused:  # a save that moves is worth the wait after a signal too
+            is_alive, self._has_beat_all = self._has_beat_all, False
+            if is_alive:  # a save that moves is worth the wait after a signal too
                 self._signalled_s = 0.0
-            excused |= self._time_optional_call() or self._is_building()
-            if self._board is not None:
-                self._poll(self._board, excused)
+            is_alive |= self._phase is Phase.BUILDING and not self._waits_for_ranks()
+            if self._store is not None:
+                self._poll(self._store, is_alive)
             else:
-                self._poll_alone(excused)
-
-    def _time_output(self) -> None:
-        before, self._unread = self._unread, output.unread()
-        self._unread_s = self._unread_s + _POLL_S if before and before == self._unread else 0.0
-        self.output_is_stuck |= self._unread_s > self._timeout_s and not interactive()
-
-    def _time_optional_call(self) -> bool:
-        """Whether one is under way, and had time left."""
-        left = self._optional_s
-        if left is None or left <= 0:
-            return False
-        if self._delays_save and signals.pending():
-            left = min(left, _GRACE_S)
-        self._optional_s = left - _POLL_S
-        if left <= _POLL_S:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
-        return True
-
-    def _is_building(self) -> bool:
-        return self._phase is Phase.BUILDING and not self._waits_for_ranks()
+                self._poll_alone(is_alive)
 
     def _waits_for_ranks(self) -> bool:
         """By the stack, since a hook may wait at a barrier of its own."""
         frame = sys._current_frames().get(self._watched)
         module = frame.f_globals.get("__name__", "") if frame else ""
-        return bool(module.startswith(("torch.distributed", rendezvous.__name__)))
+        return bool(module.startswith(("torch.distributed", Group.__module__)))
 
-    def _poll_alone(self, excused: bool) -> None:
+    def _poll_alone(self, is_alive: bool) -> None:
         """For a single process, or a rank that has not met the others yet."""
-        if excused:
+        if is_alive:
             self.beat()
-        number = signals.pending()
+        number = pending_signal()
         if number and not (number == signal.SIGINT and interactive()):
             self._signalled_s += _POLL_S
-        if self._bounded and self._idle_s > self._timeout_s and not interactive():
-            self._fail_stalled([self._whereabouts()])
-        if self._signalled_s > self._timeout_s + _GRACE_S:  # even where nothing else is timed
-            self._fail_stalled([self._whereabouts()])
+        is_late = self._bounded and self._idle_s > self._timeout_s and not interactive()
+        if is_late or self._signalled_s > self._timeout_s + _GRACE_S:  # which holds in any phase
+            self._fail_stalled([self._stack()])
         joining = self._phase is Phase.STARTING and self._waits_for_ranks()
         if joining and self._idle_s > max(self._timeout_s, _JOIN_S):
             self._fail(
@@ -205,71 +149,70 @@ class Watchdog:
                 "was started, with the same address and port, or raise parallel.timeout_s.",
             )
 
-    def _poll(self, board: Board, excused: bool) -> None:
+    def _poll(self, store: SharedStore, is_alive: bool) -> None:
         # Native code that keeps the GIL stops this thread too. faulthandler does not need it.
         backstop_s = self._timeout_s + 4 * _GRACE_S
         faulthandler.dump_traceback_later(backstop_s, exit=True, file=2)
         try:
-            if failure := board.read(FAILURE):
+            if failure := store.read(FAILURE):
                 self._fail(*failure)
-            excuses = board.add("excuses", int(excused))
-            if excuses != self._excuses:  # some rank is rightly busy, so all may wait for it
-                self._excuses = excuses
+            beats = store.add("beats", int(is_alive))
+            if beats != self._beats:  # some rank is rightly busy, so all may wait for it
+                self._beats = beats
                 self.beat()
-            leads = self._idle_s > self._timeout_s and board.post("stall", "")
-            if leads or board.read("stall") is not None:
-                board.post(f"where/{self._group.rank}", self._whereabouts())
+            leads = self._idle_s > self._timeout_s and store.post("stall", "")
+            if leads or store.read("stall") is not None:
+                store.post(f"where/{self._group.rank}", self._stack())
             if leads:
-                self._fail_stalled(self._everyones_whereabouts(board))
+                self._fail_stalled(self._all_stacks(store))
         except RuntimeError as error:
-            if not self._done.wait(_GRACE_S):  # at a normal end, the board's host may leave first
-                self._board = None
+            if not self._done.wait(_GRACE_S):  # at a normal end, the store's host may leave first
+                self._store = None
                 self._fail(1, f"rank {self._group.rank} lost its launcher's host: {error}")
 
-    def _everyones_whereabouts(self, board: Board) -> list[str]:
+    def _all_stacks(self, store: SharedStore) -> list[str]:
         deadline = time.monotonic() + _GRACE_S
         while True:
-            answers = [board.read(f"where/{rank}") for rank in range(self._group.size)]
+            answers = [store.read(f"where/{rank}") for rank in range(self._group.size)]
             if all(answers) or time.monotonic() > deadline:
                 silent = "did not answer: it is suspended, or native code holds its GIL\n"
                 return [answer or f"rank {rank} {silent}" for rank, answer in enumerate(answers)]
             time.sleep(_POLL_S)
 
-    def _whereabouts(self) -> str:
+    def _stack(self) -> str:
         frame = sys._current_frames().get(self._watched)
         stack = "".join(traceback.format_stack(frame)) if frame else ""
         return f"rank {self._group.rank}, {self._phase.words}, for {self._idle_s:.0f} s:\n{stack}"
 
-    def _fail_stalled(self, whereabouts: list[str]) -> NoReturn:
+    def _fail_stalled(self, stacks: list[str]) -> NoReturn:
         headline = (
             f"the run stalled for more than parallel.timeout_s ({self._timeout_s:g} s). "
             "If this wait is expected, raise it.\n"
         )
-        if number := signals.pending():
+        if number := pending_signal():
             name = signal.Signals(number).name
             headline += f"It has had {name}, but did not get to save and stop.\n"
-        self._fail(1, "\n".join([headline, *whereabouts]).rstrip())
+        self._fail(1, "\n".join([headline, *stacks]).rstrip())
 
     def _fail(self, status: int, text: str) -> NoReturn:
         first = True
-        if self._board is not None:
+        if self._store is not None:
             with contextlib.suppress(RuntimeError):
-                first = self._board.post(FAILURE, (status, text))
-                status, text = self._board.read(FAILURE) or (status, text)
+                first = self._store.post(FAILURE, (status, text))
+                status, text = self._store.read(FAILURE) or (status, text)
         if not first:
             time.sleep(2 * _POLL_S)  # or torchrun might kill the first before it has spoken
-        relayed = supervised() and self._board is not None  # a supervisor raises what is posted
+        relayed = is_supervised() and self._store is not None  # a supervisor raises what is posted
 
-        def last_words() -> None:
+        def report() -> None:
             if first and not relayed:
-                with contextlib.suppress(*STREAM_ERRORS):
-                    print(f"error: {text}", file=sys.stderr, flush=True)
-            output.drain()
+                interject(f"error: {text}")
+            flush()
 
-        # In a thread, because the stalled one may hold a stream's lock.
-        speaker = threading.Thread(target=last_words, daemon=True)
+        # In a thread, because output may be blocked, or the stalled thread may hold its lock.
+        speaker = threading.Thread(target=report, daemon=True)
         speaker.start()
         speaker.join(_GRACE_S)
-        if first and self._board is not None and not relayed:
-            time.sleep(2 * _POLL_S)  # this process may host the board, which the others must read
+        if first and self._store is not None and not relayed:
+            time.sleep(2 * _POLL_S)  # this process may host the store, which the others must read
         os._exit(status)  # a normal exit can wait for ever on a stuck collective

@@ -1,74 +1,95 @@
-"""All that knows about Transformers and PEFT. Neither is imported unless the job has done so."""
+"""All that knows about Transformers and PEFT. This file, which finds their models and files,
+imports neither.
+"""
 
+import json
+import os
+import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
-from tpuloop.checkpoint.read import Checkpoint
-from tpuloop.data.source import Collate
-from tpuloop.hf.models import has_adapters, is_unmodified, models_in, unwrapped
+from tpuloop.errors import ConfigError
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+GENERATION = "generation_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# For each tensor of PEFT's file, its name in the checkpoint. An export does not copy this file.
+ADAPTER_NAMES = "adapter_names.json"
+HUB = "hf://"
+_CHOICES = (
+    ["model.safetensors"],
+    ["model.safetensors.index.json"],
+    ["adapter_model.safetensors", "adapter_config.json"],
+    ["pytorch_model.bin"],
+    ["pytorch_model.bin.index.json"],
+)
 
 
-def prepare(module: nn.Module, device_type: str) -> None:
-    """Adapt the Transformers models in a module that is about to be placed."""
-    if models := models_in(module):
-        from tpuloop.hf.forward import prepare_all
-
-        prepare_all(models, device_type)
-
-
-def recompute_blocks(module: nn.Module, device_type: str) -> bool:
-    """Carry out `train.recompute: true`. False if no model here says what its blocks are."""
-    if not (models := models_in(module)):
-        return False
-    from tpuloop.hf.memory import recompute_layers
-
-    return recompute_layers(models, device_type)
+def models_in(module: nn.Module) -> list[Any]:
+    """The Transformers models in a module, the outermost first."""
+    library = sys.modules.get("transformers.modeling_utils")
+    return (
+        [m for m in module.modules() if isinstance(m, library.PreTrainedModel)] if library else []
+    )
 
 
-def feeding(model: nn.Module, collate: Collate | None, keep_unused: bool) -> Collate | None:
-    """`collate`, adapted to the arguments of the model's `forward`, if those are known."""
-    if (inner := unwrapped(model)) is None or not is_unmodified(inner):
-        return None
-    from tpuloop.hf.inputs import ModelInputs
-
-    return ModelInputs(inner, collate, keep_unused)
+def has_adapters(model: nn.Module) -> bool:
+    library = sys.modules.get("peft.peft_model")
+    return library is not None and isinstance(model, library.PeftModel)
 
 
-def write_configs(model: nn.Module, init_from: str | None, folder: Path) -> None:
-    """Write the files that an export needs beside the weights, unless they are there."""
-    if has_adapters(model) or unwrapped(model) is not None:
-        from tpuloop.hf.configs import write
-
-        write(model, init_from, folder)
+def unwrapped(model: Any) -> Any:
+    """The Transformers model that `model` is, or that PEFT has wrapped in it. Else None."""
+    inner = model.get_base_model() if has_adapters(model) else model
+    return inner if models_in(inner)[:1] == [inner] else None
 
 
-def recall_origin(model: nn.Module, checkpoint: Checkpoint) -> None:
-    """Take from a checkpoint what init_from told an earlier launch. This one does not read it."""
-    if unwrapped(model) is not None:
-        from tpuloop.hf.configs import recall
-
-        recall(model, checkpoint)
+def is_unmodified(model: nn.Module) -> bool:
+    """Whether its `forward` is Transformers' own, so that what it takes is known."""
+    return type(model).forward.__module__.startswith("transformers.")
 
 
-def turn_off_cache(module: nn.Module) -> None:
-    """While it trains. A block that runs twice would add to the cache twice."""
-    for model in models_in(module):
-        model.recomputes_blocks = True
+def download(location: str, cached_only: bool = False) -> str:
+    """The local folder or file for `hf://org/name[@revision][/folder or file]`."""
+    try:
+        import huggingface_hub as hub
+        from huggingface_hub.errors import EntryNotFoundError
+    except ImportError:
+        raise ConfigError(f"init_from: {location} needs: pip install huggingface_hub") from None
+    parts = location.removeprefix(HUB).strip("/").split("/")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    inside = "/".join(parts[2:])
+
+    def fetch(name: str) -> str:
+        path = f"{inside}/{name}".strip("/")
+        options = {"revision": revision or None, "local_files_only": cached_only}
+        return hub.hf_hub_download(repository, path, **options)
+
+    why = ""
+    for names in [[""]] if os.path.splitext(inside)[1] else _CHOICES:
+        try:
+            first, *_ = map(fetch, names)
+            if first.endswith(".index.json"):
+                for shard in set(json.loads(Path(first).read_bytes())["weight_map"].values()):
+                    fetch(shard)
+            return os.path.dirname(first) if names[0] else first
+        except EntryNotFoundError as error:  # or, with no connection, not in the cache
+            why = why or _brief(error)
+        except Exception as error:  # the client's errors share no base class
+            raise ConfigError(f"init_from: cannot get {location}: {_brief(error)}") from None
+    raise ConfigError(f"init_from: found no weights at {location}: {why}")
 
 
-def simplify(copy: nn.Module) -> None:
-    """Make a copy on the meta device ready to have its FLOPs counted."""
-    if models_in(copy):
-        from tpuloop.hf.dry_run import simplify_all
+def recorded_base(adapter: Mapping[str, Any], cached_only: bool) -> str:
+    """Where the weights are that an adapter's config names: a folder, or a model on the hub."""
+    name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+    if os.path.exists(name) or name.startswith(("/", ".")) or "://" in name:
+        return name
+    return download(HUB + name + (f"@{revision}" if revision else ""), cached_only)
 
-        simplify_all(copy)
 
-
-def lets_documents_meet(model: nn.Module) -> bool:
-    """Whether it is a Transformers model in which the documents of a packed row see each other."""
-    if (inner := unwrapped(model)) is None or not is_unmodified(inner):
-        return False
-    from tpuloop.hf.dry_run import separates_documents
-
-    return not separates_documents(inner)
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:400]

@@ -1,10 +1,11 @@
-"""Record rows of metrics: in metrics.jsonl, speed.jsonl and TensorBoard.
+"""Record rows of metrics: in metrics.jsonl, speed.jsonl, TensorBoard and the trackers.
 
 Each checkpoint carries the rows so far, and the run's own file is a view. So a failed write
 costs only a warning.
 """
 
 import contextlib
+import copy
 import importlib.util
 import json
 import math
@@ -12,13 +13,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS, jsonable
-from tpuloop.checkpoint.run_folder import SPEED
+from tpuloop.checkpoint.run_folder import SPEED, Lease
 from tpuloop.checkpoint.storage import Disk, Storage, StorageError
 from tpuloop.config import targets
 from tpuloop.config.schema import TRACKERS, Config, Log, settings
-from tpuloop.errors import ConfigError
+from tpuloop.errors import ConfigError, brief
 from tpuloop.process import warn
 from tpuloop.state import State
 
@@ -50,36 +50,35 @@ def build_trackers(config: Log) -> list[Any]:
     return trackers
 
 
-def built_in_trackers(config: Config, state: State, storage: Storage) -> list[Any]:
-    """They keep something in run_dir, so they come once it has been claimed."""
-    if "wandb" not in config.log.to:
-        return []
-    from tpuloop.report.wandb import Wandb
-
-    rows = [*decode_rows(bytes(state.history)), *whole_rows(read_speed(storage, state.step))]
-    return [Wandb(storage, jsonable(settings(config)), sorted(rows, key=lambda row: row["step"]))]
-
-
 class Recorder:
     """Makes every record end at the step that this launch goes on from, and adds to them."""
 
-    def __init__(self, config: Log, state: State, lease: Lease) -> None:
+    def __init__(self, config: Config, state: State, lease: Lease, trackers: list[Any]) -> None:
         storage = lease.folder.storage
         self._metrics = _Growing(storage, METRICS, state.history, encode_row)
         speed = read_speed(storage, state.step)
         self._speed = _Growing(storage, SPEED, bytearray(speed), encode_row)
         self._events: _Growing | None = None
-        if "tensorboard" in config.to:
+        self._trackers = trackers
+        self._failed: set[tuple[int, str]] = set()  # trackers' methods
+        if "tensorboard" in config.log.to:
             from tpuloop.report import tensorboard
 
             since, history = 0, bytes(state.history)
-            if state.step and _has_files(storage, tensorboard.FOLDER):  # with the earlier rows
-                since = state.step
-                history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
+            with contextlib.suppress(StorageError):  # the write below will warn
+                if state.step and storage.list(tensorboard.FOLDER):  # it has the earlier rows
+                    since = state.step
+                    history = b"".join(history.splitlines(keepends=True)[-2:])  # train, and eval
             rows = sorted([*decode_rows(history), *whole_rows(speed)], key=lambda row: row["step"])
             start = bytearray(tensorboard.opening(since, rows))
             name = tensorboard.file_name(lease.number)
             self._events = _Growing(storage, name, start, tensorboard.row)
+        if "wandb" in config.log.to:
+            from tpuloop.report.wandb import Wandb
+
+            rows = [*decode_rows(bytes(state.history)), *whole_rows(speed)]
+            rows.sort(key=lambda row: row["step"])
+            self._trackers.append(Wandb(storage, jsonable(settings(config)), rows))
 
     def record(self, step: int, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
         self._metrics.append(step, values)
@@ -87,6 +86,22 @@ class Recorder:
             self._speed.append(step, speed)
         if self._events:
             self._events.append(step, {**values, **speed})
+        self.tell_trackers("log", step, {**values, **speed})
+
+    def tell_trackers(self, method: str, *arguments: Any) -> None:
+        """On the loop's own thread, since many keep their run, or a connection, for each thread."""
+        for tracker in self._trackers:
+            try:
+                if hasattr(tracker, method):
+                    getattr(tracker, method)(*map(copy.copy, arguments))  # which it may change
+            except Exception as error:
+                if (id(tracker), method) not in self._failed:
+                    self._failed.add((id(tracker), method))
+                    warn(
+                        f"the tracker's {type(tracker).__name__}.{method}() raised "
+                        f"{brief(error)}. The run goes on, and metrics.jsonl has every row. Later "
+                        "failures of this call are not shown."
+                    )
 
     def flush(self, last: bool = False) -> None:
         for file in filter(None, (self._metrics, self._speed, self._events)):
@@ -141,12 +156,6 @@ class _Growing:
         if not self._warned:
             self._warned = True
             warn(f"the run goes on, and tries {self._path} again at each checkpoint: {error}")
-
-
-def _has_files(storage: Storage, folder: str) -> bool:
-    with contextlib.suppress(StorageError):  # the write that follows will warn
-        return bool(storage.list(folder))
-    return False
 
 
 def encode_row(step: int, values: Mapping[str, Any]) -> bytes:

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import pydantic
 
-from tpuloop.checkpoint.lease import Lease
 from tpuloop.checkpoint.manifest import METRICS
-from tpuloop.checkpoint.run_folder import RESTARTS
+from tpuloop.checkpoint.run_folder import RESTARTS, Lease
 from tpuloop.checkpoint.storage import Storage, StorageError
 from tpuloop.errors import some
-from tpuloop.process import warn
-from tpuloop.report.console import Console
+from tpuloop.process import say, warn
 from tpuloop.report.metrics import MAX_BYTES, encode_row, split_at, whole_rows
 from tpuloop.state import State
 
@@ -52,8 +50,8 @@ def read_restarts(storage: Storage) -> list[Restart]:
 class ResumeCheck:
     """For rank 0. Make it before metrics.jsonl is cut back to the checkpoint's rows."""
 
-    def __init__(self, state: State, lease: Lease, console: Console, resume: Resume | None) -> None:
-        self._state, self._lease, self._console = state, lease, console
+    def __init__(self, state: State, lease: Lease, resume: Resume | None) -> None:
+        self._state, self._lease = state, lease
         self.restarts: list[Restart] = []
         self._logged: dict[tuple[int, str], Any] = {}  # by step and name, until they are compared
         self._compared = 0  # the latest step that was
@@ -89,7 +87,7 @@ class ResumeCheck:
         if not is_same:
             step = self._state.step + 1
             self._remember(f"the data differed at step {step}")
-            self._console.warn(
+            warn(
                 f"the data differs from the last launch's: step {step} gets another batch than it "
                 "did there. Its files, its code or its libraries have changed, or it keeps state "
                 "that is not tracked, such as a counter or samples that are changed in place. The "
@@ -123,7 +121,7 @@ class ResumeCheck:
                 if self._varying
                 else ""
             )
-            self._console.say(f"{steps} the last launch's logged values bit for bit{but}.")
+            say(f"{steps} the last launch's logged values bit for bit{but}.")
             self._own.redone_steps = f"bit for bit, up to step {last}"
             self._record()
 
@@ -131,7 +129,7 @@ class ResumeCheck:
         self._logged, self._compared = {}, 0
         self._own.redone_steps = f"differ at step {step}"
         self._remember(f"step {step} differed when it was done again")
-        self._console.warn(f"step {step} does not repeat the last launch's: {how}. {_CAUSES}")
+        warn(f"step {step} does not repeat the last launch's: {how}. {_CAUSES}")
         self._record()
 
     def _remember(self, difference: str) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,25 +10,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tpuloop.backends.dry_run import blank
-from tpuloop.backends.layout import Layout
-from tpuloop.backends.peaks import peak_flops
-from tpuloop.report.flops import count_flops
+from tpuloop.backends.base import Layout
+from tpuloop.process import say
 from tpuloop.state import State
-from tpuloop.trees import Packed, tensors_in
+from tpuloop.values import Packed, blank, tensors_in
 
 Shapes = tuple[torch.Size, ...]
 
 _MOST_COUNTS = 8  # batches of further shapes are scaled from the nearest
+# TFLOP/s of dense 16-bit products for each device, as on Google's TPU pages, and in the tables of
+# torchtitan or Lightning. NVIDIA's headline figures count sparsity. The first match counts.
+_PEAKS = {
+    "TPU v4": 275,
+    "TPU v5e": 197,
+    "TPU v5p": 459,
+    "TPU v6e": 918,
+    "TPU v7": 2307 / 2,  # a chip is two devices
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "L4": 121,
+    "T4": 65,
+}
 
 
 class Speedometer:
     """It looks only at the shapes of batches, so it reads nothing from the device."""
 
-    def __init__(
-        self, state: State, layout: Layout, batch_size: int, say: Callable[[str], None]
-    ) -> None:
-        self._state, self._layout, self._batch_size, self._say = state, layout, batch_size, say
+    def __init__(self, state: State, layout: Layout, batch_size: int) -> None:
+        self._state, self._layout, self._batch_size = state, layout, batch_size
         self._peak = peak_flops(layout.device.chip) if layout.group.rank == 0 else None
         self._flops: dict[Shapes, int] = {}
         self._counts = collections.Counter[Shapes]()  # of the micro-batches since the last row
@@ -64,7 +78,7 @@ class Speedometer:
                 row["speed/mfu"] = flops * rate / (self._peak * self._layout.chips)
         except Exception as error:
             self._peak, why = None, str(error).partition("\n")[0]
-            self._say(f"MFU is left out: the model does not run on a batch's shapes alone ({why}).")
+            say(f"MFU is left out: the model does not run on a batch's shapes alone ({why}).")
         self.start()
         return row
 
@@ -73,6 +87,8 @@ class Speedometer:
 
     def _flops_of(self, shapes: Shapes) -> float:
         if shapes not in self._flops and len(self._flops) < _MOST_COUNTS:
+            from tpuloop.backends.dry_run import count_flops
+
             self._flops[shapes] = count_flops(self._state.model, self._batches[shapes])
         nearest = min(self._flops, key=lambda known: abs(_size(known) - _size(shapes)))
         return self._flops.get(shapes) or self._flops[nearest] * _size(shapes) / _size(nearest)
@@ -89,3 +105,9 @@ def _tokens(batch: Any) -> int:
         return named.numel()
     first = tensors_in(batch)[:1]
     return sum(t.numel() for t in first if t.dim() == 2 and t.dtype in (torch.int32, torch.int64))
+
+
+def peak_flops(chip: str) -> float | None:
+    """None if the chip is not known."""
+    found = (peak for name, peak in _PEAKS.items() if re.search(rf"\b{name}\b", chip))
+    return next((peak * 1e12 for peak in found), None)

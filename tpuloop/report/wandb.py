@@ -1,24 +1,18 @@
 """Weights & Biases as a tracker: one run for each run folder, with each step's points once."""
 
-import json
 import os
-import struct
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
 
 from tpuloop import redact
 from tpuloop.checkpoint.run_folder import PRIVATE
 from tpuloop.checkpoint.storage import Disk, Storage
 
 _ID = f"{PRIVATE}/wandb-id"
-_BLOCK, _HEAD = 2**15, 7  # bytes, in the LevelDB log that an offline run is
-_ENDS_RECORD = 1, 4  # the kinds of chunk that are a whole record, and its last part
 
 
 class Wandb:
@@ -49,18 +43,14 @@ class Wandb:
         is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
         self._run = run = wandb.init(
             id=run_id,
-            resume=None if is_offline else "allow",  # offline, `wandb sync` joins the parts by id
+            resume=None if is_offline else "allow",
             name=environment.get("WANDB_NAME") or storage.root.rstrip("/").rpartition("/")[2],
             dir=environment.get("WANDB_DIR")
             or (storage.path if isinstance(storage, Disk) else None),
             settings=wandb.Settings(console="off"),  # it would replace the output streams
         )
         run.config.update(self._config, allow_val_change=True)
-        self._next_step = run.step
-        if run.offline:
-            parts = Path(run.dir).parents[1].glob(f"offline-run-*/run-{run_id}.wandb")
-            steps = (step for part in parts for step in logged_steps(part))
-            self._next_step = 1 + max(steps, default=0)
+        self._next_step = run.step  # 0 offline, so that the newest folder has the whole run
         for row in self._history:
             self.log(row.pop("step"), row)
         self._history = []
@@ -73,26 +63,3 @@ class Wandb:
     def close(self) -> None:
         if self._run is not None:
             self._run.finish()
-
-
-def logged_steps(file: Path) -> Iterator[int]:
-    """Those in an offline run's file. The client has no reader, and a kill loses its last few."""
-    for record in records(file):
-        if record.HasField("history"):
-            items = {"".join(i.nested_key) or i.key: i.value_json for i in record.history.item}
-            yield json.loads(items["_step"]) if "_step" in items else record.history.step.num
-
-
-def records(file: Path) -> Iterator[Any]:
-    data, place, parts = file.read_bytes(), _HEAD, b""
-    while place + _HEAD <= len(data):
-        size, kind = struct.unpack_from("<HB", data, place + 4)
-        end = place + _HEAD + size
-        if end > len(data):
-            return
-        parts += data[place + _HEAD : end]
-        if kind in _ENDS_RECORD:
-            yield Record.FromString(parts)
-            parts = b""
-        padding = -end % _BLOCK
-        place = end + padding * (padding < _HEAD)

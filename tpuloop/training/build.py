@@ -1,179 +1,240 @@
 """Call an engine's build hooks, each with its own seed, and check what they return."""
 
+import functools
 import inspect
 import math
 import re
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
-from tpuloop import hf, schedule
-from tpuloop.backends import Backend
-from tpuloop.backends.layout import Place
-from tpuloop.checkpoint.lease import is_our_file
+from tpuloop import schedule
+from tpuloop.backends.base import Backend, tensors_on_meta
 from tpuloop.checkpoint.manifest import Header
 from tpuloop.checkpoint.read import Checkpoint
+from tpuloop.checkpoint.run_folder import is_our_file
+from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
-from tpuloop.data.composed import packs_of
+from tpuloop.data import length_of, packs_of
+from tpuloop.data.batches import Collate
 from tpuloop.data.feed import Feed, FeedOptions
-from tpuloop.data.indexed import IndexedFeed
 from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose, seeded_entropy
-from tpuloop.data.source import Collate
-from tpuloop.data.stream import StreamFeed, is_stream
-from tpuloop.data.worker_count import WorkerCount
+from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.errors import ConfigError, some
-from tpuloop.report.console import Console
-from tpuloop.state import State, parameters_of
+from tpuloop.process import say, warn_once
+from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
-from tpuloop.training.blocks import recompute_blocks
-from tpuloop.training.model_start import ModelStart
-from tpuloop.training.modes import Modes
-
-Saved = Checkpoint | None
-Extras = dict[str, bytes]
-EvalFeeds = dict[str | None, Feed]  # a single set has the name None
+from tpuloop.training.step import overrides
+from tpuloop.training.structure import Modes
 
 
 class Builder:
-    """Fills a new State. `saved` is the checkpoint that will be restored into it, if any."""
+    """Fills the engine's new State. `saved` is the checkpoint that will be restored into it."""
 
     def __init__(
-        self, config: Config, state: State, backend: Backend, console: Console, saved: Saved
+        self, engine: Any, config: Config, backend: Backend, saved: Checkpoint | None
     ) -> None:
-        self._config, self._state, self._backend = config, state, backend
-        self._console, self._saved = console, saved
+        self._engine, self._config, self._backend, self._saved = engine, config, backend, saved
+        self._state: State = engine.state
         self._position = saved.manifest if saved else Header(step=0)
         if saved and saved.manifest.rules < 2:
-            state.rules, backend.layout.large_layer = saved.manifest.rules, math.inf
+            self._state.rules, backend.layout.large_layer = saved.manifest.rules, math.inf
 
     @seeded_entropy()
-    def feeds(self, build: Callable[[str], Any], watchdog: Watchdog) -> tuple[Feed, EvalFeeds]:
-        """The training data and the eval data."""
-        config, state, backend, warn = self._config, self._state, self._backend, self._console.warn
+    def feeds(self, watchdog: Watchdog) -> tuple[Feed, dict[str | None, Feed]]:
+        """The training data, and the eval sets by name."""
+        config, state, backend = self._config, self._state, self._backend
         state.total_steps = config.train.steps or 0  # with train.epochs, the data will tell
         backend.seed(Purpose.BUILD_TRAIN_DATA)
-        train_data = build("train")
-        state.dataset_length = _length("data.train", train_data)
+        train_data = self._engine.build_dataset("train")
+        state.dataset_length = length_of("data.train", train_data)
         set_length(config, state, self._position)
         backend.seed(Purpose.BUILD_EVAL_DATA)
-        eval_data = _eval_sets(build("eval"), config.eval.best)
+        eval_data = _eval_sets(self._engine.build_dataset("eval"), config.eval.best)
         if self._saved is None:  # a resume reads no old sample
             for dataset in (train_data, *eval_data.values()):
                 for pack in packs_of(dataset):
                     pack.check_lengths()
         if not eval_data and (config.eval.every_steps or config.eval.every_epochs):
-            warn("an eval interval is set, but there is no data.eval, so no eval will run")
+            warn_once("an eval interval is set, but there is no data.eval, so no eval will run")
 
-        traits, chips = backend.device.traits, backend.layout.chips
-        eval_size = config.eval.batch_size or config.data.batch_size // config.train.accumulate
         collate = self._collate("data.collate", config.data.collate)
         eval_collate = collate if config.data.eval_collate is None else None
         if config.data.eval_collate not in (None, "default"):
             eval_collate = self._collate("data.eval_collate", config.data.eval_collate)
+        device, chips = backend.device, backend.layout.chips
+        eval_size = config.eval.batch_size or config.data.batch_size // config.train.accumulate
         options = FeedOptions(
+            self._engine,
             config,
-            collate,
-            eval_collate,
-            workers=WorkerCount(config.data.workers, traits.default_workers),
-            pin_memory=traits.pin_memory,
-            may_fork=traits.may_fork,
+            backend.group,
+            watchdog,
+            backend.to_device,
+            WorkerCount(config.data.workers, usual=0 if device.type == "cpu" else 2),
+            pin_memory=device.type == "cuda",
+            may_fork=device.may_fork,
+            eval_collate=eval_collate,
             eval_batch_size=math.ceil(eval_size / chips) * chips,
-            group=backend.group,
-            watchdog=watchdog,
-            warn=self._console.warn_once,
         )
-        feed = open_feed("data.train", train_data, options)
-        eval_feeds = {
-            name: open_feed(f"data.eval.{name}" if name else "data.eval", each, options.for_eval())
+        feed = open_feed("data.train", train_data, collate, options)
+        saved = self._saved.manifest if self._saved else None
+        stream = (
+            saved.entries.get(STREAM) if saved and saved.layout == backend.description else None
+        )
+        feed.track(stream.per_rank if stream else None)
+        return feed, {
+            name: open_feed(
+                f"data.eval.{name}" if name else "data.eval", each, eval_collate, options
+            )
             for name, each in eval_data.items()
         }
-        per_rank = {}
-        if self._saved and self._saved.manifest.layout == backend.description:
-            per_rank = {name: each.per_rank for name, each in self._saved.manifest.entries.items()}
-        feed.track(state, per_rank, warn)
-        return feed, eval_feeds
-
-    def model(self, build: Callable[[], Any], place: Place, has_setup: bool) -> None:
-        state = self._state
-        self._backend.seed(Purpose.BUILD_MODEL)
-        state.model = _expect("model", build(), nn.Module)
-        self.modes = Modes(state, self._console.say)
-        state.first_values["model"] = entries.first_values(state.model, self._backend)
-        recompute_blocks(state.model, self._config.train.recompute, self._backend.device.type)
-        start = ModelStart(self._config, state, self._backend, self._console.say, self._saved)
-        start.load_and_place(place, has_setup)
-        state.model.train()
-
-    def adapt_batches(self, feed: Feed, eval_feeds: EvalFeeds, own_metrics: bool) -> None:
-        """For the default loss: make rows of `datasets` into a Transformers model's arguments."""
-        model, options = self._state.model, feed.options
-        feed.options = options._replace(
-            adapted=hf.feeding(model, options.collate, keep_unused=False),
-            eval_adapted=hf.feeding(model, options.eval_collate, keep_unused=own_metrics),
-        )
-        for each in eval_feeds.values():
-            each.options = feed.options.for_eval()
-
-    def check_packing(self, feeds: list[Feed]) -> None:
-        model = self._state.model
-        if any(packs_of(feed.dataset) for feed in feeds) and hf.lets_documents_meet(model):
-            self._console.warn(
-                f"{type(model).__name__} does not keep documents apart by their position_ids, so "
-                "those in a row of tpuloop.Pack attend to each other. To avoid that, pad them."
-            )
-
-    def optimizer(
-        self, build: Callable[[nn.Module], Any], build_scheduler: Callable[[Optimizer], Any]
-    ) -> None:
-        state = self._state
-        self._backend.seed(Purpose.BUILD_OPTIMIZER)
-        state.optimizer = _expect("optimizer", build(state.model), Optimizer)
-        state.arguments["optimizer"] = arguments_of(state.optimizer)  # a scheduler changes them
-        state.refresh()
-        self.modes.keep()
-        self._backend.seed(Purpose.BUILD_SCHEDULER)
-        state.scheduler = build_scheduler(state.optimizer)
-        _check_scheduler(state.scheduler, self._config.eval)
-
-    def finish(self) -> None:
-        """After `setup`: note how everything was built, and check it."""
-        state, group = self._state, self._backend.group
-        self.modes.keep()  # setup() may have frozen a part, or given one an optimizer
-        for name, obj in state.entries().items():
-            state.arguments.setdefault(name, arguments_of(obj))
-            if name not in state.first_values:
-                state.first_values[name] = entries.first_values(obj, self._backend)
-        for name, optimizer in state.optimizers.items():
-            _check_optimizer(name, optimizer, state, self._backend.device.type)
-            names = entries.parameter_names(optimizer, state)
-            _warn_of_16_bits(optimizer, names, self._console)
-            state.groups[name] = entries.in_groups(names, optimizer.param_groups)
-        set_length(self._config, state, self._position)  # now for the schedulers too
-        group.check_equal("the length of data.train", state.dataset_length)
-        group.check_equal("what is tracked", sorted(state.entries()))
 
     def _collate(self, key: str, node: Any) -> Collate | None:
         self._backend.seed(Purpose.BUILD_COLLATE)
         built = targets.build(node, key)
         collate = None if built is None else targets.locate(built, key)
-        on_pod = self._backend.layout.replicas < self._backend.group.size
-        if isinstance(collate, PadCollate) and on_pod:
+        if isinstance(collate, PadCollate) and self._backend.is_pod:
             collate = collate.longest_only()
-            self._console.say(f"A pod's hosts need one shape, so all pad to {collate.lengths[0]}.")
+            say(f"A pod's hosts need one shape, so all pad to {collate.lengths[0]}.")
         return collate
 
+    def model(self, feeds: list[Feed]) -> Modes:
+        state, backend = self._state, self._backend
+        backend.seed(Purpose.BUILD_MODEL)
+        model = state.model = _expect("model", self._engine.build_model(), nn.Module)
+        self._modes = Modes(state)
+        state.first_values["model"] = entries.first_values(model, backend)
+        if setting := self._config.train.recompute:
+            _recompute_blocks(model, setting, backend.device.type)
+        self._load_and_place(model)
+        model.train()
+        if (hf := _hf_support(model)) and any(packs_of(feed.dataset) for feed in feeds):
+            hf.check_packing(model)
+        for feed in feeds:
+            adapt_to_model(feed, self._engine)
+        return self._modes
 
-def open_feed(key: str, dataset: Any, options: FeedOptions) -> Feed:
-    kind = StreamFeed if _length(key, dataset) is None else IndexedFeed
-    return kind(dataset, options, key)
+    def _load_and_place(self, model: nn.Module) -> None:
+        config, state, saved, offered = self._config, self._state, self._saved, {}
+        # A checkpoint without its frozen weights needs them from where they first came.
+        about = saved.outline(saved.manifest.entries["model"].about) if saved else None
+        is_partial = bool(about and about.get("frozen"))
+        all_is_saved = saved is not None and not is_partial
+        needs_sums = is_partial or not config.checkpoint.frozen
+        if config.init_from and not all_is_saved:
+            from tpuloop.weights.init_from import init_from
+
+            offered = init_from(model, config)
+        elif config.init_from and saved and _hf_support(model):
+            from tpuloop.hf.configs import recall_configs
+
+            recall_configs(model, saved)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if needs_sums and not parameter.is_meta:  # while it is whole, so that any layout agrees
+                state.checksums[name] = tensor_checksum(parameter)
+        if not tensors_on_meta(model):
+            self._engine.place(model)
+            return
+
+        from tpuloop.weights.meta import Filler
+
+        # setup() may copy the weights, and then must find them as any other model's would be.
+        zeros_will_do = all_is_saved and bool(
+            config.init_from or not overrides(self._engine, "setup")
+        )
+        seed = functools.partial(self._backend.seed, Purpose.INITIALIZE)
+        filler = Filler(model, offered, seed, zeros_will_do)
+        values = filler.fill(state.checksums if needs_sums and not all_is_saved else None)
+        self._backend.layout.place_and_fill(model, values, self._engine.place)
+        state.awaits_weights = all_is_saved
+
+    def optimizer(self) -> None:
+        state, engine = self._state, self._engine
+        self._backend.seed(Purpose.BUILD_OPTIMIZER)
+        state.optimizer = _expect("optimizer", engine.build_optimizer(state.model), Optimizer)
+        state.arguments["optimizer"] = arguments_of(state.optimizer)  # a scheduler changes them
+        state.refresh()
+        self._modes.keep()
+        self._backend.seed(Purpose.BUILD_SCHEDULER)
+        state.scheduler = engine.build_scheduler(state.optimizer)
+        _check_scheduler(state.scheduler, self._config.eval)
+
+    def setup(self) -> None:
+        self._backend.seed(Purpose.SETUP)
+        with self._modes.recording():
+            self._engine.setup()
+
+    def finish(self) -> None:
+        """After `setup`: note how everything was built, and check it."""
+        state, backend = self._state, self._backend
+        backend.sync(state.tensors)
+        self._modes.keep()  # setup() may have frozen a part, or given one an optimizer
+        for name, obj in state.entries().items():
+            state.arguments.setdefault(name, arguments_of(obj))
+            if name not in state.first_values:
+                state.first_values[name] = entries.first_values(obj, backend)
+        for name, optimizer in state.optimizers.items():
+            names = entries.parameter_names(optimizer, state)
+            _check_optimizer(name, names, state, backend.device.type)
+            state.groups[name] = entries.in_groups(names, optimizer.param_groups)
+        set_length(self._config, state, self._position)  # now for the schedulers too
+        backend.group.check_equal("the length of data.train", state.dataset_length)
+        backend.group.check_equal("what is tracked", sorted(state.entries()))
+
+
+def place(module: nn.Module, state: State, backend: Backend) -> None:
+    if hf := _hf_support(module):
+        hf.prepare(module, backend.device.type)
+    backend.layout.place(module)
+    backend.sync()
+    state.placed.append(module)
+
+
+def open_feed(name: str, dataset: Any, collate: Collate | None, options: FeedOptions) -> Feed:
+    if length_of(name, dataset) is not None:
+        return Feed(name, dataset, collate, options)
+
+    from tpuloop.data.stream import StreamFeed
+
+    return StreamFeed(name, dataset, collate, options)
+
+
+def adapt_to_model(feed: Feed, engine: Any) -> None:
+    """For the default loss: make rows of `datasets` into a Transformers model's arguments."""
+    hf = _hf_support(engine.state.model)
+    if hf and not (overrides(engine, "loss") or overrides(engine, "update")):
+        keep_unused = feed.name != "data.train" and overrides(engine, "metrics")
+        feed.adapted = hf.adapt_collate(engine.state.model, feed.collate, keep_unused)
+
+
+def _hf_support(model: nn.Module) -> Any:
+    """The module that adapts Transformers and PEFT, if the model has a part from either."""
+    classes = {base.__name__ for each in model.modules() for base in type(each).__mro__}
+    if classes.isdisjoint(["PreTrainedModel", "PeftModel"]):
+        return None
+    from tpuloop.hf import training
+
+    return training
+
+
+def _recompute_blocks(model: nn.Module, setting: bool | list[str], device_type: str) -> None:
+    from tpuloop.backends.recompute import find_blocks, recompute_calls
+
+    hf = _hf_support(model)
+    if setting is True and hf and hf.recompute_layers(model, device_type):
+        return
+    for block in find_blocks(model, setting):
+        recompute_calls(block)
+    if hf:
+        hf.turn_off_cache(model)
 
 
 def set_length(config: Config, state: State, position: Header) -> None:
@@ -185,20 +246,25 @@ def set_length(config: Config, state: State, position: Header) -> None:
         schedule.follow_length(obj, steps)
 
 
-def check_schedule_length(state: State, console: Console) -> None:
+def check_schedule_length(state: State) -> None:
     end = schedule.horizon(state.scheduler, state.progress.schedule_start)
     if end and end.step < (state.known_steps or 0):
         ending = f"the scheduler's {end.argument} ends at step {end.step}"
         problem = f"{ending}, but the run has {state.total_steps}"
-        if schedule.ends_with_an_error(state.scheduler):
+        if any(
+            isinstance(each, OneCycleLR) for each in schedule.schedulers_in(state.scheduler)
+        ):  # which would raise
             raise ConfigError(problem)
-        console.warn(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
+        warn_once(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
 
 
-def collect_extras(write: Callable[[Path], None], model: nn.Module, config: Config) -> Extras:
+def collect_extras(engine: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
-        write(Path(folder))
-        hf.write_configs(model, config.init_from, Path(folder))
+        engine.save_extras(Path(folder))
+        if _hf_support(engine.state.model):
+            from tpuloop.hf.configs import write_configs
+
+            write_configs(engine.state.model, engine.config.init_from, Path(folder))
         files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
         extras = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
     for name in extras:
@@ -249,47 +315,32 @@ def _eval_sets(built: Any, best: str | None) -> dict[str | None, Any]:
     return sets
 
 
-def _length(key: str, dataset: Any) -> int | None:
-    """None for a stream."""
-    if is_stream(dataset):
-        return None
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigError(f"{key} should be a dataset or a stream, not {type(dataset).__name__}")
-    if len(dataset) == 0:
-        raise ConfigError(f"{key} is empty: {type(dataset).__name__} has no samples")
-    return len(dataset)
-
-
 def _expect(key: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise ConfigError(f"{key} should be a torch {kind.__name__}, not {type(value).__name__}")
     return value
 
 
-def _check_optimizer(name: str, optimizer: Optimizer, state: State, device_type: str) -> None:
+def _check_optimizer(name: str, names: list[Any], state: State, device_type: str) -> None:
+    """`names` are those of its parameters."""
+    optimizer = state.optimizers[name]
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         raise ConfigError(f"{name}: {type(optimizer).__name__} needs a closure, and gets none here")
     others = [obj for obj in state.tracked.values() if not isinstance(obj, nn.Module | Optimizer)]
     may_be_held = any(not hasattr(obj, "optimizer") for obj in others)  # schedulers hold none
-    known_as = entries.parameter_names(optimizer, state)
-    for parameter, known in zip(parameters_of(optimizer), known_as, strict=True):
+    pairs = list(zip(names, parameters_of(optimizer), strict=True))
+    for known, parameter in pairs:
         if parameter.device.type != device_type or not (known or may_be_held):
             raise ConfigError(
                 f"{name} trains a parameter of the shape {list(parameter.shape)} that is in "
                 "neither the model nor a placed and tracked module, so it would be unused or "
                 "unsaved. Build optimizers from build_optimizer's model, or after place()."
             )
-
-
-def _warn_of_16_bits(optimizer: Optimizer, names: list[Any], console: Console) -> None:
-    """Other libraries' optimizers may keep an fp32 copy, or round at random."""
-    if not type(optimizer).__module__.startswith(("torch.", "transformers.")):
-        return
-    pairs = zip(names, parameters_of(optimizer), strict=True)
     narrow = {n: p.dtype for n, p in pairs if p.requires_grad and p.element_size() == 2}
-    if narrow:
-        console.warn(
+    # Other libraries' optimizers may keep an fp32 copy, or round at random.
+    if narrow and type(optimizer).__module__.startswith(("torch.", "transformers.")):
+        warn_once(
             f"{some(narrow, 2)}: trained as {next(iter(narrow.values()))}, in which most updates "
             "round to nothing. Build trained weights in fp32 (give from_pretrained the argument "
             "dtype: float32), and set train.precision: bf16 for the speed."

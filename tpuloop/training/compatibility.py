@@ -12,26 +12,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tpuloop import redact, schedule
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.manifest import Manifest, jsonable
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config, keys, settings
 from tpuloop.errors import ConfigError, some
-from tpuloop.state import ATTRIBUTES, STREAM, State
-from tpuloop.training import entries, skip
+from tpuloop.state import ATTRIBUTES, SKIP_NORMS, STREAM, State
+from tpuloop.training import entries
 
-_UNREPORTED = (
-    "run_dir",
-    "init_from",
-    "init_skip",
-    "init_prefix",
-    "resume_from",
-    "resume_reset",
-    "device",
-    "parallel.processes",
-    "train.compile_cache",
-)
+_ORIGINS = "run_dir", "init_from", "init_skip", "init_prefix", "resume_from", "resume_reset"
+_UNREPORTED = *_ORIGINS, "device", "parallel.processes", "train.compile_cache"
 _NO_EFFECT = "data.workers", "log.*", "checkpoint.*", "train.max_minutes", "*.timeout_s"
 _OF_EVALS = "eval.*", "data.eval*"
 _KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")  # optimizer arguments
@@ -49,9 +40,9 @@ class Change(NamedTuple):
         return f"{self.key} was {before!s:.200} and is now {now!s:.200}"
 
 
-class Verdict(NamedTuple):
+class Review(NamedTuple):
     changes: list[Change]
-    bearing: list[Change]  # those of them that may change what training gives
+    affecting: list[Change]  # those of them that may change what training gives
     warnings: list[str]
 
 
@@ -62,7 +53,7 @@ def review(
     backend: Backend,
     training: bool,
     fresh: Collection[str],
-) -> Verdict:
+) -> Review:
     """Refuse what a resume cannot follow, and list the other changes.
 
     To only look at the weights, not `training`, the data need not be the same. The entries named
@@ -96,9 +87,9 @@ def review(
             "So may the run's other old checkpoints, and its W&B records. New ones do not. Before "
             "you share the run folder, delete the old ones, or revoke the secrets."
         )
-    for name in objects.keys() - {*saved.entries, *fresh, skip.ENTRY}:
+    for name in objects.keys() - {*saved.entries, *fresh, SKIP_NORMS}:
         warnings.append(f"the checkpoint has no {name!r}, so it starts afresh")
-    for name in saved.entries.keys() - {*objects, skip.ENTRY, ATTRIBUTES} if training else ():
+    for name in saved.entries.keys() - {*objects, SKIP_NORMS, ATTRIBUTES} if training else ():
         warnings.append(f"the checkpoint has {name!r}, which is no longer tracked, and is dropped")
     overwritten = _overwritten(checkpoint, state)
     # Tensors from setup() may differ merely because the weights of init_from are not loaded again.
@@ -114,8 +105,8 @@ def review(
         )
     evals_steer = bool(config.eval.patience) or schedule.watches_metric(state.scheduler)
     harmless = _NO_EFFECT if evals_steer else _NO_EFFECT + _OF_EVALS
-    bearing = [c for c in changes if not any(fnmatch.fnmatchcase(c.key, p) for p in harmless)]
-    return Verdict(machine + changes, machine + bearing, warnings)
+    affecting = [c for c in changes if not any(fnmatch.fnmatchcase(c.key, p) for p in harmless)]
+    return Review(machine + changes, machine + affecting, warnings)
 
 
 def refusal(checkpoint: Checkpoint, problem: str) -> ConfigError:

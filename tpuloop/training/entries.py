@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.manifest import Header, checksum
-from tpuloop.checkpoint.slices import raw
+from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import Item, state_of
 from tpuloop.schedule import WarmupDecay
 from tpuloop.state import Cursor, State, parameters_of
@@ -127,7 +127,7 @@ def first_values(obj: Any, backend: Backend) -> dict[str, str]:
         elif type(value) is Tensor and _is_small(value) and not backend.layout.is_sharded(value):
             tensors[path] = value
     for path, copy in zip(tensors, backend.device.read(list(tensors.values())), strict=True):
-        sums[path] = checksum(raw(copy.resolve_conj().contiguous()))
+        sums[path] = tensor_checksum(copy)
     return sums
 
 

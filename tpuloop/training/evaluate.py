@@ -3,111 +3,158 @@
 import contextlib
 import functools
 import math
+import os
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tpuloop.backends import Backend
-from tpuloop.backends.layout import OutOfStep
+from tpuloop.backends.base import Backend
+from tpuloop.config.schema import settings
+from tpuloop.data import is_stream
+from tpuloop.data.batches import EvalSource
 from tpuloop.data.feed import EvalBatch, Feed
-from tpuloop.data.seeding import Purpose
-from tpuloop.distributed.watchdog import Phase
-from tpuloop.errors import ConfigError, Error, SharedFailure, describe
-from tpuloop.state import State
-from tpuloop.training import scores
-from tpuloop.training.scores import Values
-from tpuloop.trees import pack
+from tpuloop.data.seeding import OwnGenerators, Purpose
+from tpuloop.distributed.watchdog import Phase, Watchdog
+from tpuloop.errors import Error, some
+from tpuloop.process import NO_CONTEXT, warn_once
+from tpuloop.schedule import forget_best
+from tpuloop.state import Progress, State
+from tpuloop.training import policy
+from tpuloop.training.step import overrides
+from tpuloop.values import fields_of, map_leaves, pack, tensors_in
 
 T = TypeVar("T")
-Autocast = Callable[[], contextlib.AbstractContextManager[Any]]
+Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
+
+_LONGEST_LIST = 10_000  # numbers, in one value of a row
+_SAMPLES = 16
 
 
 class Evaluator:
-    """Scores one dataset. Every rank must take part."""
+    """Every rank must take part. An error on one is raised on all, so that they can still save."""
 
-    def __init__(
-        self, feed: Feed, score: Callable[[EvalBatch], Any], backend: Backend, autocast: Autocast
-    ) -> None:
-        self._feed, self._score, self._backend, self._autocast = feed, score, backend, autocast
+    def __init__(self, engine: Any, backend: Backend, watchdog: Watchdog) -> None:
+        self._engine, self._backend, self._watchdog = engine, backend, watchdog
+        self.batch: EvalBatch | None = None  # while one is scored
 
-    def run(
-        self,
-        state: State,
-        name: str | None,
-        summarize: Callable[[Values], Any],
-        interrupted: Callable[[], bool],
+    def score_sets(
+        self, feeds: Mapping[str | None, Feed], interrupted: Callable[[], bool] = bool
     ) -> dict[str, Any] | None:
-        """The set's values for metrics.jsonl, or None if interrupted. Raises SharedFailure."""
-        prefix = "eval/" if name is None else f"eval/{name}/"
-        with _eval_mode(state.modules()):
-            values = self._collect(interrupted)
-            if not values:
-                return None
-            self._backend.seed(Purpose.SUMMARIZE)
-            metrics = self._together(lambda: scores.as_row(summarize(values), prefix))
-        examples = len(next(iter(values.values())))
-        if metrics.get(f"{prefix}examples", examples) != examples:
-            self._feed.options.warn(
-                f"{prefix}examples is the count of examples, and replaces your metric of that "
-                "name. Give yours another name."
-            )
-        metrics[f"{prefix}examples"] = examples
-        self._backend.sync()
-        return self._backend.group.broadcast(metrics)  # so that all ranks judge the same numbers
+        """A row of metrics.jsonl, or None if it was interrupted."""
+        row: dict[str, Any] = {}
+        for name, feed in feeds.items():
+            prefix = "eval/" if name is None else f"eval/{name}/"
+            with self._eval_mode(name):
+                if not (values := self._collect(feed, None, interrupted)):
+                    return None
+                self._backend.seed(Purpose.SUMMARIZE)
+                metrics = self._together(self._summarize, values, prefix)
+            examples = len(next(iter(values.values())))
+            if metrics.get(f"{prefix}examples", examples) != examples:
+                warn_once(
+                    f"{prefix}examples is the count of examples, and replaces your metric of that "
+                    "name. Give yours another name."
+                )
+            metrics[f"{prefix}examples"] = examples
+            self._backend.sync()
+            row |= self._backend.group.broadcast(
+                metrics
+            )  # so that all ranks judge the same numbers
+        return row
 
-    def collect(self, state: State, interrupted: Callable[[], bool] = lambda: False) -> Values:
-        """All scores, on the CPU, unpadded, in order and on every rank. Empty if interrupted."""
+    def predict(self, feed: Feed, fn: Callable[[Any], Any] | None) -> Values:
+        with self._eval_mode(None):
+            return self._collect(feed, fn, bool)
+
+    @contextlib.contextmanager
+    def _eval_mode(self, name: str | None) -> Iterator[None]:
+        """A submodule that was left in eval mode on purpose must not come back in training mode."""
+        modules = self._engine.state.modules()
+        modes = [(inner, inner.training) for module in modules for inner in module.modules()]
+        for module in modules:
+            module.eval()
+        if name is not None:  # with a single set, a subclass may use `eval_name` for its own ends
+            self._engine.eval_name = name
         try:
-            with _eval_mode(state.modules()):
-                return self._collect(interrupted)
-        except SharedFailure as failure:
-            error = failure.error
-        raise error
+            yield
+        finally:
+            if name is not None:
+                del self._engine.eval_name
+            for inner, training in modes:  # outermost first, since train() also sets the children
+                inner.train(training)
 
-    def _collect(self, interrupted: Callable[[], bool]) -> Values:
-        backend, watchdog = self._backend, self._feed.options.watchdog
-        watchdog.phase(Phase.EVAL)
+    def _collect(
+        self, feed: Feed, fn: Callable[[Any], Any] | None, interrupted: Callable[[], bool]
+    ) -> Values:
+        """All scores, on the CPU, unpadded, in order and on every rank. Empty if interrupted."""
+        backend = self._backend
+        backend.device.announce_compile("the eval")
+        self._watchdog.phase(Phase.EVAL)
+        is_own = fn is not None or overrides(self._engine, "metrics")
+        batches = feed.eval_batches("all" if backend.is_pod else "none" if is_own else "pairs")
         scored: list[Values] = []
-        batches = self._feed.eval_batches(backend.to_device)
         with contextlib.closing(batches), torch.no_grad():
-            while batch := self._together(lambda: next(batches, None)):
-                watchdog.beat()
+            while batch := self._together(next, batches, None):
+                self._watchdog.beat()
                 if interrupted():
                     return {}
                 backend.seed(Purpose.EVAL_BATCH, len(scored), backend.layout.replica)
                 # Apart, since under SPMD a host cannot read its rows unless all hosts do.
-                values = self._together(functools.partial(self._score_batch, batch))
-                values = self._together(functools.partial(self._read, values))
+                values = self._together(self._score, feed, batch, fn or self._metrics, is_own)
+                values = self._together(self._read, values)
                 scored.append({name: rows[: batch.examples] for name, rows in values.items()})
 
         everyones = [scored]
         if backend.group.size > 1:  # pickled first, so that no rank fails inside the collective
-            sent = self._together(lambda: pickle.dumps(scored))
+            sent = self._together(pickle.dumps, scored)
             everyones = [pickle.loads(each) for each in backend.group.all_gather(sent)]
         ordered = [piece for pieces in zip(*everyones, strict=True) for piece in pieces]
-        return self._together(lambda: scores.joined(ordered))
+        return self._together(_joined, ordered)
 
-    def _score_batch(self, batch: EvalBatch) -> Values:
+    def _score(
+        self, feed: Feed, batch: EvalBatch, fn: Callable[[Any], Any], is_own: bool
+    ) -> Values:
         layout, rows = self._backend.layout, len(batch.real)
         packed = pack(batch.contents)
         layout.check_batch(packed)
         layout.begin_micro_batch()
-        with self._autocast():
-            result = self._score(batch)
+        self.batch = batch
         try:
-            return scores.checked(result, rows, rows * layout.replicas // layout.group.size)
+            with (
+                self._backend.autocast(),
+                feed.explaining(),
+                layout.quick_reads() if is_own else NO_CONTEXT,
+            ):
+                result = fn(batch.contents)
+        finally:
+            self.batch = None
+        try:
+            return _checked(result, rows, rows * layout.replicas // layout.group.size)
         except Error:
             given = {len(tensor) for tensor in packed.tensors if tensor.dim()}
-            if self._feed.options.collate is None or len(given) != 1 or rows in given:
+            if feed.collate is None or len(given) != 1 or rows in given:
                 raise
         raise Error(
-            f"the collate function made {given.pop()} rows of {rows} samples of {self._feed.name}, "
+            f"the collate function made {given.pop()} rows of {rows} samples of {feed.name}, "
             "but an eval scores each sample once. Take bad samples out of the eval set, or set "
             "data.eval_collate to a function that gives a row for each."
         )
+
+    def _metrics(self, batch: Any) -> Mapping[str, Any]:
+        engine = self._engine
+        values = engine.metrics(batch)
+        if overrides(engine, "loss") and not overrides(engine, "metrics"):
+            warn_once(
+                f"{type(engine).__name__} has its own loss() but the default metrics(), whose loss "
+                "may be another, and is reported as eval/default_loss. Override metrics() too."
+            )
+            return {"default_loss" if k == "loss" else k: v for k, v in values.items()}
+        return values
 
     def _read(self, values: Values) -> Values:
         """This rank's rows, on the CPU."""
@@ -115,50 +162,162 @@ class Evaluator:
         backend.sync()
         own_rows = backend.layout.own_rows
         values = {name: own_rows(v) if isinstance(v, Tensor) else v for name, v in values.items()}
-        packed = pack({name: rows for name, rows in values.items() if pack(rows).tensors})
+        packed = pack({name: rows for name, rows in values.items() if tensors_in(rows)})
         copies = backend.device.read(packed.tensors)
         halves = torch.bfloat16, torch.float16
         return values | packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
 
-    def _together(self, work: Callable[[], T]) -> T:
-        """This rank's result of `work`. If it raises on any rank, all raise SharedFailure."""
-        group, layout = self._backend.group, self._backend.layout
+    def _summarize(self, values: Values, prefix: str) -> dict[str, Any]:
+        summary, row = self._engine.summarize(values), {}
+        if not hasattr(summary, "items"):
+            raise Error(f"summarize() should return {{name: number}}, not {summary!r:.60}")
+        for name, value in summary.items():
+            try:
+                row[f"{prefix}{name}"] = str(value) if isinstance(value, str) else _logged(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise Error(
+                    f"summarize() should return a text, a number or a tensor of up to "
+                    f"{_LONGEST_LIST:,} numbers for each name, but {name!r} is {value!r:.60}"
+                ) from None
+        return row
+
+    def _together(self, work: Callable[..., T], *arguments: Any) -> T:
+        """This rank's result of `work`. If it raises on any rank, all raise."""
         own = None
         try:
-            result = work()
+            result = work(*arguments)
         except Exception as error:
             own = error
-        layout.end_passes()
-        if not group.all_max([own is not None])[0]:
-            return result
-
-        layout.release()
-        # A rank that is only out of step may be so because of another's error.
-        report = None if own is None else (isinstance(own, OutOfStep), group.rank, *describe(own))
-        out_of_step, rank, status, text = min(each for each in group.all_gather(report) if each)
-        if own is not None and isinstance(own, OutOfStep) == out_of_step:
-            raise SharedFailure(own)
-        kind = ConfigError if status == ConfigError.status else Error
-        raise SharedFailure(kind(f"the eval failed on rank {rank}: {text}"))
+        self._backend.layout.end_passes()
+        self._backend.group.raise_together("the eval", own)
+        return result
 
 
-def means(values: Values) -> dict[str, float]:
-    """The mean of each numeric value, by "weight" if there is one."""
-    weights = values.get("weight")
-    each = {name: scores.mean(rows, weights) for name, rows in values.items() if name != "weight"}
-    if math.isnan(each.get("accuracy") or 0):  # the default metrics could not tell it
-        del each["accuracy"]
-    return {name: mean for name, mean in each.items() if mean is not None}
+def _checked(result: Any, rows: int, own_rows: int) -> Values:
+    """One batch's. Under SPMD, a tensor has all hosts' `rows`, and a list this host's."""
+    result = {"output": result} if isinstance(result, Tensor) else result
+    if not isinstance(result, Mapping) or not result:
+        raise Error("metrics() should return a mapping: {name: a value or a row for each example}")
+    values = {}
+    for name, value in result.items():
+        if isinstance(value, np.ndarray):
+            is_numeric = value.dtype.kind in "biufc"
+            value = torch.from_numpy(value.copy()) if is_numeric else value.tolist()
+        if isinstance(value, Tensor):
+            fits, found = value.shape[:1] == (rows,), f"has the shape {list(value.shape)}"
+        else:
+            fits = isinstance(value, list | tuple) and len(value) == own_rows
+            found = "" if fits else f"is {value!r:.60}"
+        if not fits:
+            raise Error(
+                f"the metric {name!r} needs a value or a row for each of the batch's {rows} "
+                f'examples, but it {found}. Use reduction="none".'
+            )
+        values[name] = value
+    return values
 
 
-@contextlib.contextmanager
-def _eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """A submodule that was left in eval mode on purpose must not come back in training mode."""
-    modes = [(inner, inner.training) for module in modules for inner in module.modules()]
-    for module in modules:
-        module.eval()
-    try:
-        yield
-    finally:
-        for inner, training in modes:  # outermost first, since train() also sets the children
-            inner.train(training)
+def _joined(pieces: list[Values]) -> Values:
+    """Rows whose shape varies from batch to batch become a list."""
+    if any(piece.keys() != pieces[0].keys() for piece in pieces):
+        raise Error("metrics() must return the same names for every batch")
+    values: Values = {}
+    for name in pieces[0]:
+        parts = [piece[name] for piece in pieces]
+        if all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+            values[name] = torch.cat(parts)
+        else:
+            values[name] = [row for part in parts for row in part]
+    return values
+
+
+def _logged(value: Any) -> Any:
+    """One number, or lists of them. Strict JSON has no NaN or infinity, so there those are None."""
+    table = np.array(map_leaves(value, Tensor, Tensor.tolist))
+    if table.size == 1 or not table.ndim:
+        return float(table.item())
+    if table.size > _LONGEST_LIST or table.dtype.kind not in "biuf":
+        raise ValueError
+    return np.where(np.isfinite(table), table, np.array(None)).tolist()
+
+
+class EvalSets:
+    """Tells one eval set from another, so that a new one is not judged by the old one's best."""
+
+    def __init__(self, feeds: Mapping[str | None, Feed], best: str | None) -> None:
+        self._feeds, self._best = feeds, best
+
+    def mark(self, progress: Progress) -> None:
+        """Note that the scores are of these sets."""
+        progress.eval_set = self._fingerprints.get(None, [])
+        progress.eval_sets = {k: v for k, v in self._fingerprints.items() if k is not None}
+
+    def follow(self, state: State) -> list[str]:
+        """On a resume, forget the scores of any other set. Returns what to say about that."""
+        progress = state.progress
+        scored: dict[Any, list[float]] = progress.eval_sets or {None: progress.eval_set}
+        if not self._feeds or not any(scored.values()):
+            return []
+        now = self._fingerprints
+        new = [name for name in now if name not in scored or not _is_same(scored[name], now[name])]
+        if not new:
+            return []
+        if not any(name is None or str(self._best).startswith(f"eval/{name}/") for name in new):
+            progress.evaluated_step = None
+            return [f"  New or changed eval sets: {some(new)}."]
+        state.progress, state.metrics = policy.after_new_eval_set(progress), {}
+        forget_best(state.scheduler)
+        return ["  The eval set has changed, so the best score and patience start afresh."]
+
+    @functools.cached_property
+    def _fingerprints(self) -> dict[str | None, list[float]]:
+        """A few numbers that depend on the examples. Every rank must ask, and gets rank 0's."""
+        group = next(iter(self._feeds.values())).options.group
+        own = {k: _measure(k, feed) for k, feed in self._feeds.items() if group.rank == 0}
+        return group.broadcast(own)
+
+
+def _measure(name: str | None, feed: Feed) -> list[float]:
+    """A stream is not read: its settings stand in for it."""
+    data = feed.options.config.data
+    collate = _number(repr(settings(data.eval_collate)))
+    if is_stream(feed.dataset):
+        node = data.eval if name is None else (data.eval or {}).get(name, data.eval)
+        return [_number(repr(settings(node))), collate]
+    numbers = [float(len(feed.dataset)), collate]
+    with contextlib.suppress(Error):  # the eval itself reports a sample that cannot be read
+        samples = _read(feed)
+        if _is_same(samples, _read(feed)):  # or they are random, and would tell nothing
+            numbers += samples
+    return numbers
+
+
+def _read(feed: Feed) -> list[float]:
+    length = len(feed.dataset)
+    source = EvalSource(
+        feed.dataset, 1, feed.options.config.seed, list, feed.generators, OwnGenerators(None)
+    )
+    starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
+    with contextlib.closing(feed.fetch(source, starts, on_host=True)) as samples:
+        return [_number(sample.unpack()[0]) for sample in samples]
+
+
+def _is_same(first: list[float], second: list[float]) -> bool:
+    """To rounding, since another machine may decode or resize an image a little differently."""
+    pairs = zip(first, second, strict=False)
+    return all(math.isclose(*pair, rel_tol=1e-5, abs_tol=1e-5) for pair in pairs)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        value = torch.tensor(np.array(value, dtype=np.float64))
+    if isinstance(value, Tensor) and not value.is_complex() and not value.is_sparse:
+        values = value.detach().flatten().double().nan_to_num(0, 0, 0)
+        weights = torch.linspace(1, 2, len(values), dtype=torch.float64)  # so that order counts
+        return (values @ weights).item() / max(len(values), 1)
+    if isinstance(value, int | float):
+        return float(value) if math.isfinite(value) else 0.0
+    if isinstance(value, str) and not os.path.isabs(value):  # data may move
+        return zlib.crc32(value.encode(errors="replace")) % 1000 / 10
+    items = list((fields_of(value) or {}).values())
+    return sum(_number(item) * (1 + place / len(items)) for place, item in enumerate(items))

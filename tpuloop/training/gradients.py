@@ -1,23 +1,29 @@
-"""Turn what backward passes have added up into the step's true gradients.
+"""Make the sum of a step's backward passes the gradient of one large batch.
 
-The default update does that in `optimizer_step`. A user's may look at `.grad` before then, so there
-it is done after the last micro-batch, and undone if another backward pass follows.
+Each loss's gradients are multiplied by its weight as they are added up. To finish them is to
+average them over the ranks, divide them by the sum of the weights, and take out fp16's scale.
+
+The default update finishes them in `optimizer_step`. A user's may look at `.grad` before then, so
+there they are finished after the last micro-batch, and that is undone if another pass follows.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop.backends.layout import Layout, gradients
+from tpuloop.backends.base import Layout, gradients, local_values
+from tpuloop.config.schema import Train
 from tpuloop.errors import Error
+from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import State, parameters_of
 from tpuloop.training.scalars import LossRecord
-from tpuloop.training.weighting import Weighting
 
-MIXED = "some losses of one optimizer step have a weight, and some have none"
+_MIXED = "some losses of one optimizer step have a weight, and some have none"
 
 
 class _Agreement(NamedTuple):
@@ -31,85 +37,131 @@ class _Agreement(NamedTuple):
 
 
 class Gradients:
-    """`losses` gives those of this round: some backward passes, and then optimizer steps."""
+    """A round is some backward passes, and then optimizer steps. A GAN's update has two."""
 
-    def __init__(
-        self,
-        state: State,
-        layout: Layout,
-        weighting: Weighting,
-        scaler: torch.amp.GradScaler | None,
-        losses: Callable[[], list[LossRecord]],
-    ) -> None:
-        self._state, self._layout, self._weighting = state, layout, weighting
-        self._scaler, self._losses = scaler, losses
+    def __init__(self, state: State, layout: Layout, config: Train, has_own_update: bool) -> None:
+        self._state, self._layout, self._accumulate = state, layout, config.accumulate
+        self._device, self._has_own_update = layout.device.torch_device, has_own_update
+        self._is_split = config.accumulate > 1 or layout.replicas > 1
+        self.scaler = (
+            torch.amp.GradScaler(layout.device.type) if config.precision == "fp16" else None
+        )
         self.round, self.has_stepped = 0, False
-        self.finished: dict[Tensor, None] = {}  # the parameters whose gradients are true
+        self.losses: list[LossRecord] = []  # of this round
+        self._finished: dict[Tensor, None] = {}  # the parameters whose gradients are true
+        self._divisors: dict[Tensor, Tensor] = {}
         # On the CPU: each gradient before it was finished, and after. Undoing then changes no bit.
         self._copies: dict[Tensor, tuple[Tensor | None, Tensor]] = {}
-        self._versions: list[tuple[int, int]] = []  # of the gradients, as they were finished
+        self._versions: list[tuple[int, int]] = []  # of the gradients, as the last pass left them
 
-    def reopen(self) -> None:
-        """Before a backward pass."""
-        if self.has_stepped or (self.finished and self._are_cleared()):
-            self.end_round()
-        self._undo()
+    # Adding gradients up
 
-    def finish(self) -> None:
-        """After the last micro-batch's backward pass."""
-        self._finish(*self._agree(None, wants_finish=True))
+    def share(self, masks: list[Tensor]) -> Tensor | None:
+        """How much of a batch was scored. Unlike a count, a share of 1 changes no bit."""
+        if all(mask.is_cpu and mask.all() for mask in masks):
+            return None
+        scored = torch.cat(masks) if len(masks) > 1 else masks[0]
+        return scored.sum() / len(scored) if self._is_split else scored.any()
+
+    def backward(self, loss: Tensor, record: LossRecord) -> None:
+        if self.losses and (self.losses[0].weight is None) != (record.weight is None):
+            raise Error(_MIXED)
+        self.losses.append(record)
+        self.warn_of_foreign()
+        factor, scaler = self._factor(record), self.scaler
+        if record.weight is None and self._accumulate > 1:
+            loss = loss / self._accumulate
+        changes: list[Callable[[Tensor], Tensor]] = []
+        if factor is not None and scaler:  # the loss times its tokens would overflow fp16
+            parts = 1 if record.weight is None else self._accumulate
+            loss = loss / parts
+            changes.append(lambda grad: grad * (factor * parts))
+        elif factor is not None:
+            loss = loss.float() * factor
+        if (count := factor if record.weight is None else record.weight) is not None:
+            is_empty = torch.as_tensor(count == 0)
+            if not is_empty.is_cpu or is_empty:
+                changes.append(functools.partial(_zero_if, is_empty.to(self._device)))
+        with (
+            _hooked(self._layout.leaves(self._state.parameters), changes) if changes else NO_CONTEXT
+        ):
+            self._layout.backward(scaler.scale(loss) if scaler else loss)
+
+    def _factor(self, record: LossRecord) -> Any:
+        """What a loss's gradients are multiplied by, if anything. A step's only loss needs none."""
+        if record.weight is None:
+            return record.share if self._is_split else None
+        return record.weight if self._is_split or self._has_own_update else None
+
+    def _is_weighted(self) -> bool:
+        return any(self._factor(record) is not None for record in self.losses)
+
+    # Finishing them
 
     def finish_for(self, optimizer: Optimizer) -> None:
         """Before its step. Under fp16 the scaler has then looked at the gradients."""
-        agreed = self.meet(optimizer)
-        parameters = parameters_of(optimizer)
-        if agreed.is_edited or any(p.requires_grad and p not in self.finished for p in parameters):
+        agreed, parameters = self._meet(optimizer), parameters_of(optimizer)
+        if agreed.is_edited or any(p.requires_grad and p not in self._finished for p in parameters):
             self._layout.reduce_gradients(parameters)  # the all-reduce
         self._layout.release()  # gathered weights would go stale at the optimizer's step
         if agreed.is_weighted:
-            fresh = [each for each in parameters if each not in self.finished]
-            self._weighting.divide(fresh, self._losses(), agreed.lacks_weights)
-        if self._scaler:
-            self._rescale([each for each in parameters if each in self.finished])
-            self._scaler.unscale_(optimizer)
+            self._divide([p for p in parameters if p not in self._finished], agreed.lacks_weights)
+        if self.scaler:
+            self._rescale([each for each in parameters if each in self._finished])
+            self.scaler.unscale_(optimizer)
         for parameter in parameters:
-            self.finished[parameter] = None
+            self._finished[parameter] = None
             self._copies.pop(parameter, None)
 
-    def meet(self, optimizer: Optimizer | None) -> _Agreement:
+    def end_update(self) -> None:
+        if self._has_own_update and self._layout.replicas > 1:
+            self._meet(None)
+        self._end_round()
+
+    def _end_round(self) -> None:
+        """Clear all gradients: no checkpoint holds them, and one loss's must not reach another."""
+        for parameter in self._state.parameters:
+            parameter.grad = None
+        if self.scaler and self.has_stepped:
+            self.scaler.update()
+        self.round, self.has_stepped, self.losses, self._versions = self.round + 1, False, [], []
+        self._finished, self._divisors, self._copies = {}, {}, {}
+
+    def _divide(self, parameters: Sequence[Tensor], by_share: bool) -> None:
+        """Every replica must call this, even one with no loss. Nothing is read from the device."""
+        factors = [1.0 if factor is None else factor for factor in map(self._factor, self.losses)]
+        zero = torch.zeros((), device=self._device)
+        total = self._layout.all_mean(sum(factors, zero).float())  # type: ignore[union-attr]
+        if by_share:  # each loss was divided by train.accumulate already
+            total = total / self._layout.all_mean(zero + len(factors))
+        total = torch.where(total > 0, total, 1.0)
+        for parameter in parameters:
+            if parameter.grad is not None and parameter not in self._divisors:
+                parameter.grad.div_(total)
+                self._divisors[parameter] = total
+
+    def _meet(self, optimizer: Optimizer | None) -> _Agreement:
         """Wait for all ranks to come to this optimizer's step, or to the end of the update."""
         while True:
             agreed, used = self._agree(optimizer, wants_finish=False)
             if not agreed.wants_finish:
                 return agreed
             self.reopen()  # another rank has made more backward passes than this one
-            self._finish(agreed, used)
-
-    def end_round(self) -> None:
-        """Clear all gradients: no checkpoint holds them, and one loss's must not reach another."""
-        for parameter in self._state.parameters:
-            parameter.grad = None
-        if self._scaler and self.has_stepped:
-            self._scaler.update()
-        self.round, self.has_stepped = self.round + 1, False
-        self.finished, self._copies = {}, {}
-        self._weighting.reset()
+            self._finish_all(agreed, used)
 
     def _agree(
         self, optimizer: Optimizer | None, wants_finish: bool
     ) -> tuple[_Agreement, list[int]]:
         """Also returns, for each of `_groups`, whether any rank has gradients for it."""
-        losses = self._losses()
-        has_weights = [each.weight is not None for each in losses]
-        flags = [wants_finish, self._weighting.applies(losses), any(has_weights)]
-        flags.append(not all(has_weights))
+        has_weights = [each.weight is not None for each in self.losses]
+        flags = [wants_finish, self._is_weighted(), any(has_weights), not all(has_weights)]
         if self._layout.replicas == 1:
-            return _Agreement(*[*flags, bool(self.finished)]), []
+            return _Agreement(*[*flags, bool(self._finished)]), []
         self._layout.end_passes()
-        own = parameters_of(optimizer) if optimizer and self.finished else []
-        flags.append(not all(self._is_unedited(each) for each in own if each in self.finished))
+        own = parameters_of(optimizer) if optimizer and self._finished else []
+        flags.append(not all(self._is_unedited(each) for each in own if each in self._finished))
         number = [None, *self._state.optimizers.values()].index(optimizer)
-        used = [_any_gradient(each) for each in self._groups()]
+        used = [bool(gradients(each)) for each in self._groups()]
         last, minus_first, *rest = self._layout.group.all_max([number, -number, *flags, *used])
         agreed = _Agreement(*map(bool, rest[: len(flags)]))
         if last != -minus_first and not agreed.wants_finish:
@@ -118,8 +170,45 @@ class Gradients:
                 "averages their gradients: make the choice alike on all ranks."
             )
         if agreed.has_weights and agreed.lacks_weights:
-            raise Error(MIXED)
+            raise Error(_MIXED)
         return agreed, rest[len(flags) :]
+
+    # The rest serves an update of the user's
+
+    def after_micro_batch(self, is_last: bool) -> None:
+        if is_last:
+            self._finish_all(*self._agree(None, wants_finish=True))
+        else:
+            self._versions = self._current_versions()
+
+    def reopen(self) -> None:
+        """Before a backward pass. A mean over the ranks may stay, since its own mean is equal."""
+        if self.has_stepped or (self._finished and self._are_cleared()):
+            self._end_round()
+        unedited = {p: raw for p, (raw, _) in self._copies.items() if self._is_unedited(p)}
+        for parameter, divisor in self._divisors.items():
+            if parameter.grad is not None:
+                parameter.grad.mul_(divisor)
+        self._rescale(self._finished)
+        for parameter, raw in unedited.items():
+            parameter.grad = raw
+        if self._finished:
+            self._versions = self._current_versions()
+        self._finished, self._divisors, self._copies = {}, {}, {}
+
+    def warn_of_foreign(self) -> None:
+        """Of gradients that something else has added to an unfinished sum."""
+        is_open = self._has_own_update and not self._finished
+        if (
+            is_open
+            and (self.scaler or self._is_weighted())
+            and self._current_versions() not in ([], self._versions)
+        ):
+            warn_once(
+                "update() makes or changes gradients before the last micro-batch's "
+                "self.backward(), so they will be divided by the losses' weights or by fp16's "
+                "scale. Give every loss to self.backward()."
+            )
 
     def _groups(self) -> list[list[Tensor]]:
         """Each optimizer's parameters are reduced together, and then those of none."""
@@ -130,67 +219,72 @@ class Gradients:
             groups += [own] * (name not in state.per_rank)
         return [*groups, list(left)]
 
-    def _finish(self, agreed: _Agreement, used: list[int]) -> None:
+    def _finish_all(self, agreed: _Agreement, used: list[int]) -> None:
         groups, layout = self._groups(), self._layout
         if layout.replicas > 1:
             groups = [group for group, is_used in zip(groups, used, strict=True) if is_used]
-        self.finished = dict.fromkeys(each for group in groups for each in group)
-        parameters = list(self.finished)
+        self._finished = dict.fromkeys(each for group in groups for each in group)
+        parameters = list(self._finished)
         copies = layout.device.type == "cpu" and (agreed.is_weighted or layout.replicas > 1)
         raw = {p: None if p.grad is None else p.grad.clone() for p in parameters if copies}
         for group in groups:
             layout.reduce_gradients(group)
         if agreed.is_weighted:
-            self._weighting.divide(parameters, self._losses(), agreed.lacks_weights)
-        if self._scaler:
-            scale = self._scaler.scale(torch.ones((), device=layout.device.torch_device))
-            for grad in (p.grad for p in parameters if p.grad is not None):
+            self._divide(parameters, agreed.lacks_weights)
+        if self.scaler:
+            scale = self.scaler.scale(torch.ones((), device=self._device))
+            for grad in gradients(parameters):
                 grad.div_(scale)
-        self._versions = versions(parameters)
+        self._versions = self._current_versions()
         self._copies = {p: (raw[p], p.grad.clone()) for p in raw if p.grad is not None}
+
+    def _current_versions(self) -> list[tuple[int, int]]:
+        """They differ once a gradient has been replaced or changed."""
+        return [(id(grad), grad._version) for grad in gradients(self._state.parameters)]
 
     def _are_cleared(self) -> bool:
         """Whether the user has dropped the finished gradients. Zeros matter only with weights."""
-        parameters = list(self.finished)
-        if not _any_gradient(parameters):
+        parameters = list(self._finished)
+        if not gradients(parameters):
             return True
-        is_edited = versions(parameters) != self._versions or not all(
-            map(self._is_unedited, self._copies)
-        )
-        if not (is_edited and self._weighting.applies(self._losses())):
+        is_same = self._current_versions() == self._versions
+        if not self._is_weighted() or (is_same and all(map(self._is_unedited, self._copies))):
             return False
         return self._layout.device.read_flag(self._layout.grad_norm(parameters) == 0)
 
-    def _undo(self) -> None:
-        """A mean over the ranks may stay as it is: the mean of its copies is the same."""
-        unedited = {p: raw for p, (raw, _) in self._copies.items() if self._is_unedited(p)}
-        self._weighting.undivide()
-        self._rescale(list(self.finished))
-        for parameter, raw in unedited.items():
-            parameter.grad = raw
-        self.finished, self._copies = {}, {}
-
-    def _rescale(self, parameters: Sequence[Tensor]) -> None:
-        for parameter in parameters if self._scaler else ():
-            if self._scaler and parameter.grad is not None:
-                parameter.grad = self._scaler.scale(parameter.grad)
+    def _rescale(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if self.scaler and parameter.grad is not None:
+                parameter.grad = self.scaler.scale(parameter.grad)
 
     def _is_unedited(self, parameter: Tensor) -> bool:
         if parameter.grad is None or parameter not in self._copies:
             return parameter.grad is None and parameter not in self._copies
-        now, then = (_values(each) for each in (parameter.grad, self._copies[parameter][1]))
+        pair = parameter.grad, self._copies[parameter][1]
+        now, then = (g.coalesce().values() if g.is_sparse else local_values(g) for g in pair)
         return torch.equal(now, then)
 
 
-def versions(parameters: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """They differ once a gradient has been replaced or changed."""
-    return [(id(grad), grad._version) for grad in gradients(parameters)]
+@contextlib.contextmanager
+def _hooked(leaves: Sequence[Tensor], changes: list[Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Change one backward pass's gradients before they are added to `.grad`."""
+
+    def hook(grad: Tensor | None) -> Tensor | None:
+        for change in changes:
+            grad = None if grad is None else change(grad)
+        return grad
+
+    with contextlib.ExitStack() as stack:
+        for leaf in leaves:
+            if leaf.requires_grad:
+                stack.enter_context(leaf.register_hook(hook))
+        yield
 
 
-def _any_gradient(parameters: Sequence[Tensor]) -> bool:
-    return any(parameter.grad is not None for parameter in parameters)
-
-
-def _values(grad: Tensor) -> Tensor:
-    """Those that this rank holds."""
-    return grad.coalesce().values() if grad.is_sparse else getattr(grad, "_local_tensor", grad)
+def _zero_if(is_empty: Tensor, grad: Tensor) -> Tensor:
+    """A mean of nothing may have NaN gradients, and a factor of 0 would leave them so."""
+    if grad.is_sparse:
+        grad = grad.coalesce()
+        grad.values().masked_fill_(is_empty, 0)
+        return grad
+    return grad.masked_fill(is_empty, 0)

@@ -1,107 +1,350 @@
-"""Start a run's processes, have them meet, and open their devices."""
+"""One launch of an engine: its parts, how they start and end, and the phases of its loop."""
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import functools
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from tpuloop import redact
-from tpuloop.backends import Backend, choice, dynamo, launch_environment, open_layout, this_host
-from tpuloop.checkpoint.manifest import jsonable
-from tpuloop.config.schema import Config, plain, settings
-from tpuloop.data import shared_memory
-from tpuloop.distributed import cluster, torch_settings
-from tpuloop.distributed.group import Group, join, meet_ranks
-from tpuloop.distributed.supervisor import supervise
-from tpuloop.distributed.watchdog import Watchdog
-from tpuloop.errors import ConfigError
-from tpuloop.process import warn
-from tpuloop.training.compatibility import differences
+from tpuloop.backends.base import Backend
+from tpuloop.checkpoint.run_folder import Lease
+from tpuloop.config.schema import Config
+from tpuloop.data.feed import Feed, Step
+from tpuloop.data.seeding import Purpose
+from tpuloop.data.workers import explaining_shared_memory
+from tpuloop.distributed.control import Control, Requests, stopped_by
+from tpuloop.distributed.watchdog import Phase, Watchdog
+from tpuloop.errors import ConfigError, Error
+from tpuloop.process import say
+from tpuloop.report.metrics import build_trackers
+from tpuloop.report.reporter import Reporter
+from tpuloop.schedule import watches_metric
+from tpuloop.state import State
+from tpuloop.training import build, policy
+from tpuloop.training.attributes import Attributes
+from tpuloop.training.build import open_feed
+from tpuloop.training.checkpointer import Checkpointer
+from tpuloop.training.evaluate import EvalSets, Evaluator
+from tpuloop.training.ranks import connect, needs_processes, torch_settings
+from tpuloop.training.resume import Resumer
+from tpuloop.training.step import Stepper, overrides
 
-
-def resolve_auto(config: Config) -> Config:
-    """Put in what `auto` means on this host, so that hooks and checkpoints see plain values."""
-    train, parallel = config.train, config.parallel
-    if train.compile == "auto":
-        compiles = choice.auto_compile(config.device, this_host(config.device))
-        train = train.model_copy(update={"compile": compiles})
-    if parallel.processes == "auto":
-        count = choice.auto_processes(config.device, this_host(config.device))
-        parallel = parallel.model_copy(update={"processes": count})
-    return config.model_copy(update={"train": train, "parallel": parallel})
-
-
-def needs_processes(config: Config) -> bool:
-    """Whether the config wants several ranks, and this process is not one of them."""
-    return int(config.parallel.processes) > 1 and not cluster.place(os.environ).has_own_chip
+if TYPE_CHECKING:
+    from tpuloop.training.early_exit import EarlyExit
 
 
-def run_in_processes(config: Config, work: Callable[[], object]) -> None:
-    count = int(config.parallel.processes)
-    kind = choice.choose(config.device, count, this_host(config.device)).runtime
-    variables = launch_environment(kind, count)
-    hosts = cluster.supervised_hosts({**os.environ, **variables}, by_pod=kind == "tpu")
-    supervise(work, count, config.parallel.timeout_s, variables, hosts)
+class Launch:
+    """An engine keeps one. Each `fit`, `steps` or `evaluate` gives it new parts."""
 
+    config: Config
+    state: State
+    backend: Backend
+    watchdog: Watchdog
+    control: Control
+    resumer: Resumer
+    evaluator: Evaluator
+    feed: Feed
+    stepper: Stepper
+    update: Any  # the stepper, or what train.compile has put in its place
+    checkpointer: Checkpointer
+    reporter: Reporter
 
-@contextlib.contextmanager
-def surroundings(config: Config) -> Iterator[None]:
-    """Goes around a launch, and leaves torch's global settings as it found them."""
-    kind = choice.runtime(config.device, this_host(config.device))
-    with shared_memory.explaining(), contextlib.ExitStack() as stack:
-        if config.train.deterministic and kind in ("cpu", "cuda"):  # a TPU's kernels always are
-            stack.enter_context(torch_settings.deterministic())
-        if config.train.compile and kind != "xla":
-            stack.enter_context(dynamo.more_shapes())
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.is_built, self._is_training = engine, False, False
+        self.eval_feeds: dict[str | None, Feed] = {}  # a single set has the name None
+        self._first_step, self._is_first_step = 0, False
+        self._attributes: Attributes | None = None
+        self._early_exit: EarlyExit | None = None
+        self._generator: Callable[[], Generator[State] | None] = lambda: None  # that of steps()
+
+    if not TYPE_CHECKING:  # or mypy would accept any name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in Launch.__annotations__:
+                raise Error("the engine has not started: use this in a hook, or after fit()")
+            raise AttributeError(name)
+
+    # The phases of the loop, in their order
+
+    def next_step(self) -> Step | None:
+        try:
+            step = self.feed.next_step()
+        except Exception as error:  # a sample that cannot be read need cost no step
+            if self.state.step > self._first_step and self._save_before(error):
+                say(f"Saving step {self.state.step}, since the data has failed.")
+            raise
+        if step is None:  # a stream's last epoch is over
+            self.state.progress.finished = "length"
+        return step
+
+    def after_step(self) -> None:
+        if overrides(self.engine, "after_step"):
+            if policy.is_due(self.config.checkpoint, self.state):
+                self.update.confirm()  # before the hook changes what the step has read
+            self.backend.seed(Purpose.AFTER_STEP, self.state.step)
+            with self._modes.recording():
+                self.engine.after_step()
+            self._after_user_code()
+        elif self.update.needs_sync:
+            self.backend.sync()
+
+    def log(self) -> None:
+        if values := self._read_step():
+            self.reporter.train(values)
+            self.state.progress.unlogged = {}
+
+    def check(self) -> None:
+        if self.checkpointer.writer.error:
+            self.checkpointer.wait()  # which raises it
+        if self._is_first_step and self.state.step > self._first_step:
+            self._is_first_step = False
+            self.checkpointer.check_can_save()  # hooks have now had a chance to change the state
+        self.stepper.catch_up(self.update.needs_sync)
+
+    def evaluate(self) -> None:
+        """Run the periodic eval if one is pending, or else the closing one."""
+        config, state = self.config.eval, self.state
+        periodic = state.progress.eval_pending
+        try:
+            with self.reporter.evaluating():
+                metrics = self.evaluator.score_sets(self.eval_feeds, self.control.interrupted)
+            self._after_user_code()
+            if metrics is None:  # a signal cut it short, so the next launch owes it
+                return
+            state.progress = policy.after_eval(config, state.progress, state.step, metrics)
+        except Exception as error:
+            self._save_before(error)
+            raise
+        state.metrics = metrics
+        self._eval_sets.mark(state.progress)
+        if periodic and watches_metric(state.scheduler):
+            state.scheduler.step(float(metrics[str(config.best)]))
+        self.reporter.eval(metrics)
+
+    def agree(self) -> Requests:
+        if (
+            self._modes.parts and self._modes.update()
+        ):  # a hook may have unfrozen a part of the model
+            self.update.after_user_code()
+        self.watchdog.phase(Phase.AGREEING)
+        return self.control.agree()
+
+    def save(self) -> None:
+        self._read_step()  # refuses any step so far whose loss was not finite, logged or not
+        self.update.confirm()
+        self.reporter.count_compiles("training")
+        next_batch = functools.partial(self.feed.next_checksums, self._early_exit is not None)
+        self.checkpointer.save(next_batch, self.reporter.flush, self.control.heard)
+        self.control.restart_save_timer()
+
+    @contextlib.contextmanager
+    def in_caller(self) -> Iterator[None]:
+        """Goes around the body of a `for` over steps()."""
+        assert self._early_exit is not None
+        self.backend.seed(Purpose.BETWEEN_STEPS, self.state.step)
+        self._early_exit.before_body()
+        self.watchdog.phase(Phase.CALLER, bounded=False)
         yield
+        self._early_exit.after_body()
+        self._after_user_code()
 
+    def may_save_at_break(self) -> bool:
+        assert self._early_exit is not None
+        if self.checkpointer.is_saved() or not self._early_exit.may_save(self.checkpointer.saved):
+            return False
+        self._after_user_code()
+        return True
 
-def connect(config: Config, watchdog: Watchdog) -> Backend:
-    """Refuses ranks that are not running the same job, and a job that the devices cannot run."""
-    redact.remember(plain(config))  # another process may have loaded it
-    host = this_host(config.device)
-    chosen = choice.choose(config.device, int(config.parallel.processes), host)
-    group = Group()
-    if chosen.role == "replica":
-        meet_ranks(config.parallel.timeout_s, cuda=chosen.runtime == "cuda")
-        group = _join(config, watchdog)
-    layout = open_layout(config.device, config.parallel.shard, group)
-    if layout.group.size > group.size:  # a pod's hosts know of each other once the TPU is open
-        group = _join(config, watchdog)
-    warning = chosen.warning
-    if chosen.role == "spmd" and group.size == 1:
-        warning = choice.check_lone_host(host)
-    if warning and group.rank == 0:
-        warn(warning)
-    backend = Backend(layout, group, config.seed)
+    def _read_step(self) -> dict[str, float]:
+        """The latest step's row, unless it is logged already. A checkpoint carries it."""
+        if self.state.progress.unlogged is None:
+            self.state.progress.unlogged = self.stepper.read()
+        return self.state.progress.unlogged
 
-    size, accumulate = config.data.batch_size, config.train.accumulate
-    unit = accumulate * layout.chips
-    if size % unit:
-        nearest = [str(count * unit) for count in (size // unit, size // unit + 1) if count]
-        raise ConfigError(
-            f"data.batch_size {size} does not divide into {accumulate} micro-batches "
-            f"(train.accumulate) on each of {layout.chips} devices. Use {' or '.join(nearest)}."
+    def _save_before(self, error: Exception) -> bool:
+        """Save the steps so far, if all ranks have this error. Returns whether it did."""
+        if saves := hasattr(error, "on_all_ranks") and not self.checkpointer.is_saved():
+            self.save()
+        return saves
+
+    def _after_user_code(self) -> None:
+        self.state.refresh()
+        self.checkpointer.structure.check()
+        if not self.backend.device.is_idle():
+            self.backend.sync(self.state.tensors)
+        self.update.after_user_code()
+
+    # Starting and ending
+
+    @contextlib.contextmanager
+    def training(self, yields: bool = False) -> Iterator[None]:
+        """Goes around the loop. Nothing in run_dir changes until all is built and restored."""
+        with self._connected(self.engine.config), contextlib.ExitStack() as stack:
+            config, state, backend = self.config, self.state, self.backend
+            self._is_training = True
+            stack.callback(setattr, self, "_is_training", False)
+            lease = stack.enter_context(contextlib.closing(Lease(self.resumer.folder)))
+            if backend.group.rank == 0:
+                lease.check_folder()  # before the slow work of building
+            attributes = self._build()
+            checkpointer = Checkpointer(config, state, backend, self.watchdog, lease, attributes)
+            self.checkpointer = checkpointer
+            self.resumer.restore(attributes)
+            build.check_schedule_length(state)
+            with backend.layout.on_one_rank("save_extras"):
+                if backend.group.rank == 0:
+                    state.extras = build.collect_extras(self.engine)
+            trackers = build_trackers(config.log) if backend.group.rank == 0 else []
+
+            self.resumer.claim(lease, attributes)
+            self._begin(lease, trackers, yields)
+            with self.control:
+                with contextlib.closing(self.reporter), checkpointer.finishing_saves():
+                    try:
+                        with contextlib.closing(self.feed):
+                            yield
+                    except Exception as error:
+                        if self._is_first_step:
+                            self.resumer.explain(error)
+                        raise
+                self.control.interrupted()  # a signal may have come during the last save
+                self.reporter.closing(self.control.signal, checkpointer.latest)
+        if self.control.signal:
+            raise stopped_by(self.control.signal)
+
+    def _begin(self, lease: Lease, trackers: list[Any], yields: bool) -> None:
+        """Once the run folder is this launch's."""
+        config, state, backend, resumer = self.config, self.state, self.backend, self.resumer
+        self.checkpointer.begin(resumer.checkpoint, resumer.is_own)
+        notes = [*resumer.describe(), *self._eval_sets.follow(state), *self._modes.begin()]
+        state.progress.eval_pending &= bool(self.eval_feeds)
+        self._first_step, self._is_first_step = state.step, True
+        self.reporter = Reporter(state, backend, self.feed, lease, trackers, resumer.findings())
+        self.reporter.opening(notes)
+        self.feed.expected = resumer.next_batch()
+        self._early_exit = None
+        if yields:
+            from tpuloop.training.early_exit import EarlyExit
+
+            self._early_exit = EarlyExit(state, backend.group, lease.token)
+        compiles = config.train.compile
+        self.update = backend.device.compile(self.stepper, state) if compiles else self.stepper
+        self.control.restart_save_timer()  # start-up does not count
+
+    def generator(self, loop: Callable[["Launch", bool], Generator[State]]) -> Generator[State]:
+        """What steps() returns. It is held weakly, so that a `break` closes it."""
+        from tpuloop.training.early_exit import close_at_exit, reporting_errors
+
+        def steps() -> Generator[State]:
+            with reporting_errors(lambda: reference() is None), self.training(yields=True):
+                yield from loop(self, True)
+
+        self.end_earlier()
+        generator = steps()
+        reference = self._generator = weakref.ref(generator)
+        close_at_exit(reference)
+        return generator
+
+    def end_earlier(self) -> None:
+        """A steps() that was left half way still holds the run."""
+        if (earlier := self._generator()) is not None:
+            earlier.close()
+        self._undo_hooks()
+
+    def _undo_hooks(self) -> None:
+        """An engine that is run again must build as a new one would."""
+        if self._attributes:
+            self._attributes.undo()
+        self._attributes = None
+
+    @contextlib.contextmanager
+    def _connected(self, config: Config) -> Iterator[None]:
+        """Meet the other ranks, and open the device."""
+        self._undo_hooks()
+        self.config, self.is_built = config, False
+        self.state = self.engine.state = State()
+        self.watchdog = Watchdog(config.parallel.timeout_s, self.state.seconds)
+        with self.watchdog, torch_settings(config), explaining_shared_memory():
+            self.backend = backend = connect(config, self.watchdog)
+            minutes = config.checkpoint.every_minutes, config.train.max_minutes
+            self.control = Control(backend.group, *minutes, time.monotonic)
+            self.resumer = Resumer(config, self.state, backend, self.watchdog)
+            self.evaluator = Evaluator(self.engine, backend, self.watchdog)
+            try:
+                yield
+            finally:
+                if self._attributes:
+                    self._attributes.close()
+
+    def _build(self) -> Attributes:
+        """Call the build hooks."""
+        engine, state, backend = self.engine, self.state, self.backend
+        builder = build.Builder(engine, self.config, backend, self.resumer.newest())
+        self.watchdog.phase(Phase.BUILDING, bounded=False)
+        with state.building():
+            self.feed, self.eval_feeds = builder.feeds(self.watchdog)
+            feeds = [self.feed, *self.eval_feeds.values()]
+            self.stepper = Stepper(engine, backend, self.watchdog, self.feed.name_samples)
+            self.is_built = True
+            self._modes = builder.model(feeds)
+            builder.optimizer()
+            if scaler := self.stepper.gradients.scaler:
+                state.track("scaler", scaler)
+            data = [part for each in feeds for part in (each.dataset, each.collate)]
+            attributes = Attributes(engine, state, backend, data)
+            builder.setup()
+            if self.stepper.skipper:
+                self.stepper.skipper.track()
+        builder.finish()
+        for each in feeds:
+            each.finish_building()
+        attributes.finish_building()
+        self._attributes, self._eval_sets = (
+            attributes,
+            EvalSets(self.eval_feeds, self.config.eval.best),
         )
-    if config.train.precision not in layout.precisions:
-        raise ConfigError(
-            f"train.precision: {config.train.precision} needs CUDA without parallel.shard, "
-            f"and this is {backend.description}. Use bf16."
-        )
-    if config.train.compile_cache:
-        folder = Path(config.train.compile_cache).expanduser().absolute()
-        backend.device.keep_compiled_in(folder, backend.group.rank)
-    return backend
+        return attributes
 
+    # Scoring without training
 
-def _join(config: Config, watchdog: Watchdog) -> Group:
-    group = join(config.parallel.timeout_s)
-    watchdog.watch(group)
-    first, *others = group.all_gather(jsonable(settings(config)))
-    for rank, other in enumerate(others, 1):
-        for change in differences("", first, other):
-            raise ConfigError(
-                f"the ranks' configs differ: {change.key} is {change.before} on rank 0, "
-                f"but {change.now} on rank {rank}"
+    def load(self, step: int | str | None = None) -> None:
+        """Take the last checkpoint's state, or only the weights of `step`, to look at them."""
+        if self._is_training:
+            raise Error(
+                "this engine is training, so it cannot load a checkpoint in place of its state. Do "
+                "that after fit(), after steps() has ended or is closed, or with a second Engine."
             )
-    return group
+        config = self.engine.config
+        if needs_processes(config):  # the devices belong to the ranks
+            train = config.train.model_copy(update={"precision": "fp32"})
+            config = config.model_copy(update={"device": "cpu", "train": train})
+        with self._connected(config):
+            if step is not None:
+                self.resumer.choose(step)
+            self.resumer.restore(self._build(), training=False)
+
+    def score_checkpoint(self, step: int | str) -> dict[str, Any]:
+        self.load(step)
+        if not self.eval_feeds:
+            raise ConfigError("there is nothing to score: set data.eval")
+        self.resumer.say_what_is_scored()
+        with self.watchdog:
+            return self.evaluator.score_sets(self.eval_feeds) or {}
+
+    def predict(self, dataset: Any, fn: Callable[[Any], Any] | None, step: int | str | None) -> Any:
+        earlier = self.engine.state
+        if not self.is_built or step is not None:
+            self.load(step)
+            self.resumer.say_what_is_scored()
+        feed = open_feed("dataset", dataset, self.feed.options.eval_collate, self.feed.options)
+        if fn is None:  # a function of the user's gets batches as they are collated
+            build.adapt_to_model(feed, self.engine)
+        feed.finish_building()
+        # `fn` may hold the State that fit() returned, and means the one that is scored.
+        own, earlier.__dict__ = vars(earlier), vars(self.state)
+        try:
+            with self.watchdog:
+                return self.evaluator.predict(feed, fn)
+        finally:
+            earlier.__dict__ = own

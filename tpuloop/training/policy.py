@@ -3,21 +3,12 @@
 import math
 from collections.abc import Callable, Mapping
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 from tpuloop.config.schema import Checkpoint, Config, Eval, Interval, Log
 from tpuloop.distributed.control import Requests
-from tpuloop.errors import ConfigError, did_you_mean
+from tpuloop.errors import ConfigError, did_you_mean, on_all_ranks
 from tpuloop.state import ENDLESS, Best, Finish, Progress, State
-
-
-class UnknownMetric(ConfigError):
-    """The eval does not give the metric that eval.best names."""
-
-
-class Decision(NamedTuple):
-    save: bool
-    go_on: bool
 
 
 def total_steps(config: Config, length: int | None, step: int, samples: int) -> int:
@@ -53,20 +44,16 @@ def finish(config: Eval, state: State, requests: Requests) -> Finish | None:
     return "request" if requests.finish else None
 
 
-def owes_closing_eval(state: State) -> bool:
-    return state.progress.finished is not None and state.progress.evaluated_step != state.step
-
-
-def decide(
-    config: Checkpoint, state: State, requests: Requests, is_saved: Callable[[State], bool]
-) -> Decision:
-    """`is_saved` says whether the newest checkpoint holds a state already."""
+def should_save(
+    config: Checkpoint, state: State, requests: Requests, is_saved: Callable[[], bool]
+) -> bool:
+    """`is_saved` says whether the newest checkpoint holds this state already."""
     best, milestones = state.progress.best, config.keep_every_steps
     ends = requests.stop or state.progress.finished is not None
     is_best = best is not None and best.step == state.step
     is_milestone = milestones is not None and state.step % milestones == 0
     wanted = ends or is_best or is_milestone or is_due(config, state)
-    return Decision(save=requests.save or (wanted and not is_saved(state)), go_on=not ends)
+    return requests.save or (wanted and not is_saved())
 
 
 def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, Any]) -> Progress:
@@ -79,17 +66,14 @@ def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, 
     if config.best is None:
         return progress
     if config.best not in metrics:
-        raise UnknownMetric(
-            f"eval.best is {config.best}, but the eval gives {', '.join(metrics)}."
-            + did_you_mean(config.best, metrics)
-        )
+        problem = f"eval.best is {config.best}, but the eval gives {', '.join(metrics)}."
+        raise on_all_ranks(ConfigError(problem + did_you_mean(config.best, metrics)))
     try:
         value = float(metrics[config.best])
     except (ValueError, TypeError):
         kind = "list" if config.best in lists else "text"
-        raise UnknownMetric(
-            f"eval.best is {config.best}, which is a {kind}, not a number"
-        ) from None
+        problem = f"eval.best is {config.best}, which is a {kind}, not a number"
+        raise on_all_ranks(ConfigError(problem)) from None
     result = Best(metric=config.best, mode=config.mode or "min", value=value, step=step)
     if _beats(result, progress.best):
         progress.best = result

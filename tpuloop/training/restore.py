@@ -11,28 +11,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.manifest import Header
 from tpuloop.checkpoint.read import Checkpoint, Ref
 from tpuloop.checkpoint.slices import Box, few_at_a_time
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Eval
-from tpuloop.errors import CheckpointError, ConfigError
+from tpuloop.errors import CheckpointError, ConfigError, some
 from tpuloop.schedule import WarmupDecay, follow_new_plan
-from tpuloop.state import ATTRIBUTES, State
-from tpuloop.training import policy
+from tpuloop.state import ATTRIBUTES, State, parameters_of
+from tpuloop.training import entries, policy
 from tpuloop.training.attributes import Attributes
-from tpuloop.training.attributes.migration import apply_edits
-from tpuloop.training.compatibility import changed_arguments
-from tpuloop.training.optimizer_state import OptimizerMatch, has_torchs_format, load_wrapper
+from tpuloop.training.attributes.rebuild import apply_edits
+from tpuloop.training.compatibility import changed_arguments, refusal
 
 
-class _Place(NamedTuple):
+class _Placement(NamedTuple):
     on_device: bool
     like: Tensor | str | None = None  # a sharded tensor, or a layout's note of a sharding
 
 
-_HOST = _Place(on_device=False)
+_HOST = _Placement(on_device=False)
 _IN_PLACE = torch.empty(0)  # stands for a weight that the model has already
 _AT_ONCE = 2**21  # values are read together, for each of the storage's streams
 
@@ -57,7 +56,7 @@ class Restore:
         self._backend, self._layout, group = backend, backend.layout, backend.group
         self._trees, self._replanned = self._choose_trees(training), replanned
         self._matches: dict[str, OptimizerMatch] = {}
-        self._places: dict[str, dict[str, _Place]] = {}
+        self._places: dict[str, dict[str, _Placement]] = {}
         for name, tree in self._trees.items():
             planned = dict(self._plan(name, checkpoint.outline(tree)))
             self._places[name] = {key: planned.get(key, _HOST) for key in checkpoint.keys(tree)}
@@ -111,7 +110,7 @@ class Restore:
             trees[name] = saved[name].trees[group.rank % count]
         return trees
 
-    def _plan(self, name: str, saved: Any) -> Iterator[tuple[str, _Place]]:
+    def _plan(self, name: str, saved: Any) -> Iterator[tuple[str, _Placement]]:
         obj = self._objects[name]
         if isinstance(obj, Optimizer) and has_torchs_format(saved):
             match = self._matches[name] = OptimizerMatch(name, self._checkpoint, self._state, saved)
@@ -133,7 +132,7 @@ class Restore:
             else:
                 yield ref.key, self._place_of(ref, fresh)
 
-    def _place_of(self, ref: Ref, fresh: Tensor | None) -> _Place:
+    def _place_of(self, ref: Ref, fresh: Tensor | None) -> _Placement:
         """For a tracked object's tensor. It may have made or moved that since it was built."""
         stored = self._tensors[ref.key]
         same_layout = self._checkpoint.manifest.layout == self._backend.description
@@ -145,31 +144,31 @@ class Restore:
             return place
         candidates = [*([] if fresh is None else [fresh]), *self._state.model.parameters()]
         alike = [tensor for tensor in candidates if list(tensor.shape) == stored.shape]
-        return next((self._like(t) for t in alike if self._layout.is_sharded(t)), _Place(True))
+        return next((self._like(t) for t in alike if self._layout.is_sharded(t)), _Placement(True))
 
-    def _as_saved(self, ref: Ref) -> _Place | None:
+    def _as_saved(self, ref: Ref) -> _Placement | None:
         """On the layout that wrote it, a tensor is sharded as it was, if the manifest says how."""
         stored = self._tensors[ref.key]
         same_layout = self._checkpoint.manifest.layout == self._backend.description
         if same_layout and (stored.sharding or not stored.sharded):
-            return _Place(on_device=True, like=stored.sharding or None)
+            return _Placement(on_device=True, like=stored.sharding or None)
         return None
 
-    def _like(self, tensor: Tensor) -> _Place:
-        return _Place(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)
+    def _like(self, tensor: Tensor) -> _Placement:
+        return _Placement(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)
 
     def _may_stream(self) -> bool:
         """Whether any other checkpoint would mend the weights, should this one prove damaged."""
         state, leaves_out = self._state, bool(self._checkpoint.about("model").get("frozen"))
-        if leaves_out and state.weights_are_spoilt:
+        if leaves_out and state.weights_are_overwritten:
             raise CheckpointError(
                 f"{self._checkpoint.url} needs the frozen weights as they were built, but a later, "
                 "damaged checkpoint was read over them. Go back to it with `tpuloop rewind`."
             )
         if state.awaits_weights:
             return True
-        state.weights_are_spoilt = not leaves_out and _loads_plainly(state.model)
-        return state.weights_are_spoilt
+        state.weights_are_overwritten = not leaves_out and _loads_plainly(state.model)
+        return state.weights_are_overwritten
 
     @torch.no_grad()
     def _stream_weights(self) -> dict[str, Tensor]:
@@ -205,7 +204,7 @@ class Restore:
         enough = _AT_ONCE * self._checkpoint.storage.streams
         return few_at_a_time(keys, lambda key: math.prod(self._tensors[key].shape), enough)
 
-    def _read_some(self, places: dict[str, _Place]) -> dict[str, list[Tensor]]:
+    def _read_some(self, places: dict[str, _Placement]) -> dict[str, list[Tensor]]:
         boxes = {}
         for key, place in places.items():
             shape = self._tensors[key].shape
@@ -213,7 +212,7 @@ class Restore:
             boxes[key] = self._layout.boxes(shape, place.like) if place.on_device else whole
         return self._checkpoint.read(boxes)
 
-    def _joined(self, key: str, parts: list[Tensor], place: _Place) -> Tensor:
+    def _joined(self, key: str, parts: list[Tensor], place: _Placement) -> Tensor:
         if place.like is None:
             parts = [self._checkpoint.as_it_lay(key, parts[0])]
         if place.on_device:
@@ -281,3 +280,97 @@ def _pairs(saved: Any, fresh: Any) -> Iterator[tuple[Ref, Tensor | None]]:
         known = list(fresh) if isinstance(fresh, list | tuple | collections.deque) else []
         for number, item in enumerate(saved):
             yield from _pairs(item, known[number] if number < len(known) else None)
+
+
+class OptimizerMatch:
+    """An optimizer's saved state goes to its parameters by name, in the groups that it had.
+
+    Making one refuses an optimizer that is now built with other parameter groups.
+    """
+
+    def __init__(self, name: str, checkpoint: Checkpoint, state: State, outline: Any) -> None:
+        self._optimizer, self._about = state.optimizers[name], checkpoint.about(name)
+        self._changed = list(changed_arguments(checkpoint, state, name))
+        old_names, names = self._about["names"], entries.parameter_names(self._optimizer, state)
+        known: dict[Any, Tensor] = entries.named_parameters(state)
+        built = self._about.get("built groups")  # if hooks have changed the groups
+        by_name = None not in names and (None not in old_names or built is not None)
+        if not by_name:  # some are in no module, so only their order tells them apart
+            old_names, names = range(len(old_names)), list(range(len(names)))
+            known = dict(enumerate(parameters_of(self._optimizer)))
+        saved = entries.in_groups(old_names, outline["param_groups"])
+        fresh = entries.in_groups(names, self._optimizer.param_groups)
+
+        if built is None or not by_name:
+            built = saved[: len(self._about["built"])]
+        moved = _members(built) ^ _members(fresh)
+        moved |= {(label, 0) for label in old_names if label is not None and label not in known}
+        if moved or len(built) != len(fresh):
+            labels = some(sorted({str(label) for label, _ in moved}))
+            raise refusal(checkpoint, f"{name} has other parameter groups ({labels})")
+
+        self.groups = [[known[label] for label in group] for group in fresh]
+        self._regroups = built != saved
+        if self._regroups:
+            # A parameter with no name has left the model, and so it trains nothing.
+            self.groups = [[known[label] for label in group if label in known] for group in saved]
+        indices = [index for group in outline["param_groups"] for index in group["params"]]
+        pairs = zip(old_names, indices, strict=True)
+        self._index = {id(known[label]): index for label, index in pairs if label in known}
+
+    def state_of(self, parameter: Tensor, saved: Any) -> Any:
+        return saved["state"].get(self._index[id(parameter)], {})
+
+    def _regroup(self, saved: Any) -> None:
+        """Do again what hooks did to the groups."""
+        optimizer = self._optimizer
+        if self._regroups:
+            del optimizer.param_groups[len(self.groups) :]
+            for group, parameters in zip(optimizer.param_groups, self.groups, strict=False):
+                group["params"] = parameters
+            for number in range(len(optimizer.param_groups), len(self.groups)):
+                added = {**saved["param_groups"][number], "params": self.groups[number]}
+                optimizer.param_groups.append(added)
+
+    def load(self, saved: Any) -> None:
+        optimizer = self._optimizer
+        self._regroup(saved)
+        groups = optimizer.state_dict()["param_groups"]
+        fresh = [dict(group) for group in groups]
+        for group, old in zip(groups, saved["param_groups"], strict=True):
+            group.update({k: v for k, v in old.items() if k not in ("params", "param_names")})
+        _take_new_arguments(groups, fresh, self._changed)
+
+        parameters = parameters_of(optimizer)
+        own = {n: values for n, p in enumerate(parameters) if (values := self.state_of(p, saved))}
+        shared = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
+        optimizer.load_state_dict({**saved, "state": own | shared, "param_groups": groups})
+
+        # torch has moved and cast the state to suit each parameter, which a fresh run does not do.
+        if sorted(self._about["dtypes"]) == sorted(str(each.dtype) for each in parameters):
+            for number, values in own.items():
+                optimizer.state[parameters[number]].update(values)
+
+
+def has_torchs_format(saved: Any) -> bool:
+    """Wrappers such as Lookahead have a `state_dict` of their own making."""
+    return isinstance(saved, dict) and "state" in saved and "param_groups" in saved
+
+
+def load_wrapper(optimizer: Optimizer, saved: Any, changed: list[tuple[int, str]]) -> None:
+    fresh = [dict(group) for group in optimizer.param_groups]
+    optimizer.load_state_dict(saved)
+    _take_new_arguments(optimizer.param_groups, fresh, changed)
+
+
+def _take_new_arguments(groups: Any, fresh: Any, changed: list[tuple[int, str]]) -> None:
+    """An argument that the user has changed wins over the saved one."""
+    for number, key in changed:
+        if number < len(groups):
+            groups[number][key] = fresh[number][key]
+            if key == "lr" and "initial_lr" in fresh[number]:
+                groups[number]["initial_lr"] = fresh[number]["initial_lr"]
+
+
+def _members(groups: list[list[Any]]) -> set[tuple[Any, int]]:
+    return {(label, number) for number, group in enumerate(groups) for label in group}

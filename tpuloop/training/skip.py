@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tpuloop.backends.layout import Layout
-from tpuloop.state import State
+from tpuloop.backends.base import Layout
+from tpuloop.state import SKIP_NORMS, State, saved_buffers
 from tpuloop.training.scalars import LossRecord
 
-ENTRY = "train.skip"  # the name of the recent norms in a checkpoint
 _WINDOW, _FEWEST, _DEVIATIONS = 128, 64, 6
 _LEAST_DEVIATION = 0.01  # of the mean, or rounding would be a spike among equal norms
 
@@ -30,7 +29,7 @@ class Skipper:
             names = [k for k, v in self._state.entries().items() if isinstance(v, Optimizer)]
             device = self._layout.device.torch_device
             self._norms = {name: torch.full([_WINDOW], -1.0).to(device) for name in names}
-            self._state.track(ENTRY, self)
+            self._state.track(SKIP_NORMS, self)
 
     def state_dict(self) -> dict[str, Tensor]:
         return dict(self._norms)
@@ -79,27 +78,20 @@ class Skipper:
             self._restore_buffers(buffers)
 
     def has_buffers(self) -> bool:
-        return bool(self._buffers())
+        return bool(saved_buffers(self._state.submodules))
 
     def copy_buffers(self) -> list[Tensor]:
-        return [table[name].detach().clone() for table, name in self._buffers()]
+        return [
+            table[name].detach().clone() for table, name in saved_buffers(self._state.submodules)
+        ]
 
     @torch.no_grad()
     def _restore_buffers(self, copies: list[Tensor], goes_ahead: Tensor | None = None) -> None:
         """Put the copies back. With a flag, the device does so only if that is false."""
-        for (table, name), copy in zip(self._buffers(), copies, strict=False):
+        for (table, name), copy in zip(saved_buffers(self._state.submodules), copies, strict=False):
             if table[name].shape != copy.shape:
                 table[name] = copy if goes_ahead is None else table[name]
             elif goes_ahead is None:
                 table[name].copy_(copy)
             else:
                 table[name].copy_(torch.where(goes_ahead, table[name], copy.to(table[name].dtype)))
-
-    def _buffers(self) -> list[tuple[dict[str, Any], str]]:
-        """Those that a checkpoint holds. The others are constants and caches."""
-        return [
-            (module._buffers, name)
-            for module in self._state.submodules
-            for name, buffer in module._buffers.items()
-            if buffer is not None and name not in module._non_persistent_buffers_set
-        ]

@@ -18,7 +18,7 @@ from torch import Tensor
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.checkpoint.storage import Storage
 from tpuloop.errors import ConfigError
-from tpuloop.hf.configs import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tpuloop.hf import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _WINDOW = 32 * 2**20

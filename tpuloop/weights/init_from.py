@@ -1,48 +1,52 @@
-"""`init_from`: put weights from elsewhere into a model that has just been built."""
+"""`init_from`: pair the tensors in a file with a model's, by their names, and load them."""
 
+from __future__ import annotations
+
+import collections
+import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from tpuloop.checkpoint.deferred import cast, deferred_value, loaded
 from tpuloop.checkpoint.load import read_from
-from tpuloop.checkpoint.read import Checkpoint
+from tpuloop.checkpoint.read import Checkpoint, deferred_value
 from tpuloop.checkpoint.run_folder import RunFolder
+from tpuloop.checkpoint.slices import cast, loaded
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config
-from tpuloop.errors import ConfigError, some
-from tpuloop.hf import configs, hub, sources
-from tpuloop.hf.models import has_adapters
+from tpuloop.errors import ConfigError, did_you_mean, some
+from tpuloop.hf import HUB, configs, download, has_adapters
+from tpuloop.process import say
 from tpuloop.weights import files
-from tpuloop.weights.matching import Match, is_under, same
 
-Say = Callable[[str], None]
+# What torch.compile, FSDP and activation checkpointing put anywhere in a name.
+_WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|orig_module|(fsdp|checkpoint)_wrapped_module)\.")
 
 
-def init_from(model: nn.Module, config: Config, say: Say) -> dict[str, Tensor]:
+def init_from(model: nn.Module, config: Config) -> dict[str, Tensor]:
     """Returns the values of the tensors on the meta device, which are not read yet."""
     location, prefix = str(config.init_from), config.init_prefix or ""
     match = best_match(model, location, prefix, config.init_skip)
     later = {}
     if isinstance(match, _AdapterMatch):
-        sources.check_adapter_settings(model, match.settings, location)
+        configs.check_adapter_settings(model, match.settings, location)
         if any(t.is_meta for name, t in match.own.items() if name not in match.aliases):
-            base = sources.base_of(match.settings, location)
+            base = configs.base_of(match.settings, location)
             of_base = best_match(model, base, "", config.init_skip, want_base=True)
             of_base.missing = [name for name in of_base.missing if name not in match.taken]
-            later = _load(model, of_base, say)
+            later = _load(model, of_base)
             recorded = match.settings["base_model_name_or_path"], match.settings.get("revision")
-            sources.note_base(model, *recorded)
+            configs.note_base(model, *recorded)
     elif has_adapters(model) and len(match.aliases) < len(match.own):
-        sources.check_base_can_come_later(model)
-        sources.note_base(model, location)
+        configs.check_base_can_come_later(model)
+        configs.note_base(model, location)
     configs.take_generation_config(model, location)
-    return later | _load(model, match, say)
+    return later | _load(model, match)
 
 
 def best_match(
@@ -63,17 +67,11 @@ def best_match(
     return max(tried, key=lambda match: len(match.taken))
 
 
-class _AdapterMatch(Match):
-    def __init__(self, settings: dict[str, Any], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.settings = settings
-
-
 def _matches(
     model: nn.Module, location: str, prefix: str, skip: list[str], want_base: bool
 ) -> Iterator[Callable[[], Match]]:
     own = {name: value for name, value in state_of(model).items() if isinstance(value, Tensor)}
-    path = hub.download(location) if location.startswith(hub.HUB) else location
+    path = download(location) if location.startswith(HUB) else location
     try:
         values = _read(path, prefix, defer=any(tensor.is_meta for tensor in own.values()))
     except files.NoWeights:
@@ -88,10 +86,10 @@ def _matches(
         if only_adapters and not (has_adapters(model) and files.read_adapter(path)):
             yield partial(_refuse_adapter, model, location)  # unless one of the next fits
         yield partial(Match, location, values, own, {name: name for name in own}, prefix, skip)
-        if as_base := sources.as_saved_by_transformers(model, values, prefix):
+        if as_base := configs.as_saved_by_transformers(model, values, prefix):
             yield partial(Match, location, as_base[0], own, as_base[1], prefix, skip)
     if has_adapters(model) and not want_base and (adapter := files.read_adapter(path)):
-        (values, settings), aliases = adapter, sources.adapter_aliases(model)
+        (values, settings), aliases = adapter, configs.adapter_aliases(model)
         yield partial(_AdapterMatch, settings, location, values, own, aliases, "", skip)
 
 
@@ -107,7 +105,7 @@ def _refuse_adapter(model: nn.Module, location: str) -> NoReturn:
     ) from None
 
 
-def _load(model: nn.Module, match: Match, say: Say) -> dict[str, Tensor]:
+def _load(model: nn.Module, match: Match) -> dict[str, Tensor]:
     match.check()
     state, taken = state_of(model), match.taken
     real = [name for name in taken if not state[name].is_meta]
@@ -191,3 +189,155 @@ def _unreadable(values: files.Values) -> list[str]:
         elif files.holds_tensors(value) and not isinstance(value, Tensor):
             found.append(name)
     return list(dict.fromkeys(found))
+
+
+class Match:
+    """`aliases` has the name in the file of each tensor in `own` that the file should have."""
+
+    def __init__(
+        self,
+        location: str,
+        values: files.Values,
+        own: Mapping[str, Tensor],
+        aliases: Mapping[str, str],
+        prefix: str,
+        skip: list[str],
+    ) -> None:
+        self.location, self.values, self.own, self.aliases = location, values, own, aliases
+        self.skipped = _skipped({name: aliases.get(name, name) for name in own}, skip)
+        self.source, self.clashes = _unwrapped(values, prefix)
+        known = set(aliases.values())
+        self.chosen = _chosen(values, prefix, known, location) if prefix else list(self.source)
+        wanted = {name: alias for name, alias in aliases.items() if name not in self.skipped}
+        self.strip, self.add = _prefixes(self.chosen, set(wanted.values()))
+        offered = {
+            self.add + name.removeprefix(self.strip): tensor
+            for name, tensor in self.source.items()
+            if name.startswith(self.strip)
+        }
+        self.taken = {name: offered[alias] for name, alias in wanted.items() if alias in offered}
+        covered = {id(own[name]) for name in [*self.taken, *self.skipped]}  # a tie needs one name
+        self.absent = [name for name in aliases if id(own[name]) not in covered]
+        self.missing = [name for name in self.absent if "num_batches_tracked" not in name]
+        self.unexpected = [name for name in offered if name not in known]
+
+    def check(self) -> None:
+        way_out = "To start those afresh, as for a new head, list them under init_skip."
+        reshaped = [
+            f"{name} is {list(tensor.shape)} there and {list(self.own[name].shape)} here"
+            for name, tensor in self.taken.items()
+            if tensor.shape != self.own[name].shape
+        ]
+        if reshaped:
+            problem = f"has other shapes: {some(reshaped)}."
+        elif self.missing:
+            problem = f"lacks {some(dict.fromkeys(self.aliases[name] for name in self.missing))}."
+            if self.unexpected:
+                problem += f" It has {some(self.unexpected)}, which the model does not."
+        else:
+            return
+        raise ConfigError(f"init_from: {self.location} {problem} {way_out}")
+
+
+class _AdapterMatch(Match):
+    def __init__(self, settings: dict[str, Any], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.settings = settings
+
+
+def _unwrapped(values: files.Values, prefix: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The tensors by their names without wrappers, and the names that lose to another."""
+    tensors = [(name, value) for name, value in values if isinstance(value, Tensor)]
+    tensors.sort(key=lambda pair: is_under(pair[0], prefix))  # the last of a name wins
+    source = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors}
+    return source, [name for name, t in tensors if not same(t, source[_WRAPPERS.sub("", name)])]
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return any(each.startswith(f"{prefix}.") for each in (name, _WRAPPERS.sub("", name)))
+
+
+def _chosen(values: files.Values, prefix: str, own: Collection[str], location: str) -> list[str]:
+    """The names that init_prefix picks. Some must be of use to the model."""
+    names = [name for name, value in values if isinstance(value, Tensor)]
+    chosen = [_WRAPPERS.sub("", name) for name in names if is_under(name, prefix)]
+    if not chosen:
+        known = dict.fromkeys(head[:-1] for name in names for head, _ in _splits(name)[1:])
+        tops = [head for head in known if "." not in head]
+        raise ConfigError(
+            f"init_prefix: no tensor in {location} is under {prefix!r}."
+            f"{did_you_mean(prefix, known)} Leave it out, or choose from: {some(tops, 10)}"
+        )
+    if not _votes(chosen, own):
+        raise ConfigError(
+            f"init_prefix: under {prefix!r}, {location} has {some(chosen)}, and the model has "
+            "none of those. Choose another prefix, or leave it out."
+        )
+    return chosen
+
+
+def same(tensor: Tensor, other: Tensor) -> bool:
+    """Whether it has the other's values, by their bits, so that NaN equals NaN."""
+    if tensor is other or tensor.shape != other.shape:
+        return tensor is other
+    copies = (
+        torch.empty(other.shape, dtype=other.dtype).copy_(loaded(t).detach())
+        for t in (tensor, other)
+    )
+    return torch.equal(*(copy.view(-1).view(torch.uint8) for copy in copies))
+
+
+def _skipped(names: Mapping[str, str], patterns: list[str]) -> set[str]:
+    """A pattern is a tensor's name, a module's name, or a glob."""
+    skipped: set[str] = set()
+    for pattern in patterns:
+        found = {
+            name
+            for name, alias in names.items()
+            if any(fnmatch.fnmatch(n, p) for n in (name, alias) for p in (pattern, f"{pattern}.*"))
+        }
+        if not found:
+            modules = {name.rpartition(".")[0] for name in names}
+            hint = did_you_mean(pattern, {*names, *modules})
+            raise ConfigError(f"init_skip: the model has no {pattern}.{hint}")
+        skipped |= found
+    return skipped
+
+
+def _votes(names: Collection[str], own: Collection[str]) -> Mapping[tuple[str, str], int]:
+    """How many names match, for each prefix to take off and prefix to put on."""
+    endings = collections.defaultdict(list)
+    for name in own:
+        for prefix, rest in _splits(name):
+            endings[rest].append(prefix)
+    votes = collections.Counter[tuple[str, str]]()
+    for name in names:
+        for strip, rest in _splits(name):
+            for add in endings.get(rest, ()):
+                # If both prefixes end alike, a shorter pair says the same.
+                if not strip or strip.split(".")[-2:] != add.split(".")[-2:]:
+                    votes[strip, add] += 1
+    return votes
+
+
+def _prefixes(names: Collection[str], own: Collection[str]) -> tuple[str, str]:
+    """What to take off the source's names, and what to put on, so that most names match."""
+    votes = _votes(names, own)
+    most = max(votes.values(), default=0)
+    best = [pair for pair, count in votes.items() if count == most]
+    best = [pair for pair in best if "[" not in pair[0]] or best  # a list is the last resort
+    if not best or ("", "") in best:
+        return "", ""
+    if len(best) > 1:
+        choices = some(sorted({strip or add for strip, add in best}))
+        raise ConfigError(
+            f"init_from fits the model equally well at each of {choices}. If the file holds "
+            "several models, set init_prefix to the one that you want."
+        )
+    return best[0]
+
+
+def _splits(name: str) -> list[tuple[str, str]]:
+    """Each way to cut a dotted name into a prefix and a rest."""
+    cuts = [0, *(match.end() for match in re.finditer(r"\.", name))]
+    return [(name[:cut], name[cut:]) for cut in cuts]

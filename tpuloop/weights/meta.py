@@ -8,18 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpuloop.backends.layout import replace_tensors
-from tpuloop.checkpoint.deferred import loaded
+from tpuloop.backends.base import replace_tensors, tensors_on_meta
+from tpuloop.checkpoint.slices import loaded, tensor_checksum
 from tpuloop.errors import ConfigError, some
-from tpuloop.hf.initializers import for_adapter
-
-Named = dict[str, Tensor]
-
-
-def on_meta(module: nn.Module) -> Named:
-    """Its parameters and buffers that have no values. A tied one has its first name."""
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    return {name: t for name, t in tensors if t.is_meta and not nn.parameter.is_lazy(t)}
+from tpuloop.process import say
 
 
 class Filler:
@@ -36,33 +28,38 @@ class Filler:
         restored: bool,
     ) -> None:
         _check_attributes(model)
-        self._model, self._seed, self._wanted = model, seed, on_meta(model)
+        self._model, self._seed, self._wanted = model, seed, tensors_on_meta(model)
         state = model.state_dict(keep_vars=True)
         self._sources = {id(state[name]): tensor for name, tensor in offered.items()}
         for tensor in state.values() if restored else ():
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 self._sources[id(tensor)] = torch.zeros((), device="cpu").expand(tensor.shape)
-        self.initialized = [n for n, t in self._wanted.items() if id(t) not in self._sources]
+        self._drawn = [n for n, t in self._wanted.items() if id(t) not in self._sources]
         self._numbers = {path: number for number, (path, _) in enumerate(model.named_modules())}
-        self._skeleton: Any = _skeleton(model) if self.initialized else None
+        self._skeleton: Any = _skeleton(model) if self._drawn else None
 
-    def fill_buffers(self) -> None:
-        """On the host, since every device has the whole of each."""
-        buffers = {n: t for n, t in self._wanted.items() if not isinstance(t, nn.Parameter)}
-        made = (
-            (t, torch.empty_like(t, device="cpu").copy_(v)) for _, t, v in self._values(buffers)
-        )
+    def fill(self, checksums: dict[str, str] | None) -> Iterator[tuple[str, Tensor]]:
+        """Fill the buffers now. The result makes each parameter's whole value, on the host."""
+        blanks = {n: t for n, t in self._wanted.items() if isinstance(t, nn.Parameter)}
+        buffers = [(n, t) for n, t in self._wanted.items() if n not in blanks]
+        made = ((t, torch.empty_like(t, device="cpu").copy_(self._value(n))) for n, t in buffers)
         replace_tensors(self._model, made)
+        if drawn := [name for name in self._drawn if name in blanks]:
+            say(f"Drawn by the model's own initializers: {some(drawn, 2)}")
+        tied = list(self._model.named_parameters(remove_duplicate=False))
 
-    def parameters(self) -> Iterator[tuple[str, Tensor]]:
-        """Each one's name, and its whole value on the host, which may be of another dtype."""
-        wanted = {n: t for n, t in self._wanted.items() if isinstance(t, nn.Parameter)}
-        return ((name, value) for name, _, value in self._values(wanted))
+        def made_whole(name: str) -> tuple[str, Tensor]:
+            whole = self._value(name)
+            if checksums is not None:
+                own = tensor_checksum(whole.to(blanks[name].dtype))
+                checksums.update({each: own for each, blank in tied if blank is blanks[name]})
+            return name, whole
 
-    def _values(self, wanted: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        for name, tensor in wanted.items():
-            source = self._sources.get(id(tensor))
-            yield name, tensor, self._initialize(name) if source is None else loaded(source)
+        return map(made_whole, blanks)
+
+    def _value(self, name: str) -> Tensor:
+        source = self._sources.get(id(self._wanted[name]))
+        return self._initialize(name) if source is None else loaded(source)
 
     @torch.no_grad()
     def _initialize(self, name: str) -> Tensor:
@@ -77,7 +74,7 @@ class Filler:
         table[leaf] = nn.Parameter(real, False) if table is owner._parameters else real
         version = table[leaf]._version
         self._seed(self._numbers[path] * 2**16 + [*owner._parameters, *owner._buffers].index(leaf))
-        for initializer in for_adapter(around) or _initializers(around):
+        for initializer in _for_adapter(around) or _initializers(around):
             initializer()
         value, table[leaf] = table[leaf].detach(), blank
         untouched = value.data_ptr() == real.data_ptr() and value._version == version
@@ -123,3 +120,20 @@ def _check_attributes(model: nn.Module) -> None:
             f"{some(plain)} is on the meta device, and is neither a parameter nor a buffer, so "
             "nothing can fill it. Build the model with `_meta_: true`, which leaves it real."
         )
+
+
+def _for_adapter(around: list[Any]) -> list[Callable[[], object]] | None:
+    """For the last of these nested modules. None unless it is part of one of PEFT's adapters."""
+    layer = next((m for m in around if hasattr(type(m), "get_base_layer")), None)
+    if layer is None or around[-1] in layer.get_base_layer().modules():
+        return None
+    configs = next(module.peft_config for module in around if hasattr(module, "peft_config"))
+    starts = {name: getattr(each, "init_lora_weights", None) for name, each in configs.items()}
+    uses_dora = any(getattr(each, "use_dora", False) for each in configs.values())
+    if uses_dora or any(start not in (True, "gaussian") for start in starts.values()):
+        raise ConfigError(
+            "of PEFT's adapters, only plain LoRA can start on the meta device. Load the base with "
+            "from_pretrained, and then wrap it."
+        )
+    reset = layer.reset_lora_parameters
+    return [functools.partial(reset, name, start) for name, start in starts.items()]

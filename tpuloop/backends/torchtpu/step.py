@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tpuloop.backends.compiler import Stepper
-from tpuloop.backends.device import Say
 from tpuloop.backends.optimizers import Operand, OptimizerStep, unsupported, update_all
 from tpuloop.errors import Error
+from tpuloop.process import say, say_once
 from tpuloop.search import Found, Search, Slot, roots
 from tpuloop.state import State, parameters_of
-from tpuloop.trees import Packed
+from tpuloop.training.step import Stepper, overrides
+from tpuloop.values import Packed
 
 _OPTIONS: Any = {"backend": "tpu", "dynamic": False}
 _CONSTANT = "self.config", "self.state.config", "self.state.total_steps", "self.state.known_steps"
@@ -26,22 +26,22 @@ _CONSTANT = "self.config", "self.state.config", "self.state.total_steps", "self.
 class CompiledUpdate:
     needs_sync = False
 
-    def __init__(self, stepper: Stepper, state: State, device: torch.device, say: Say) -> None:
-        self._stepper, self._device, self._say = stepper, device, say
-        self._said: set[str] = set()
+    def __init__(self, stepper: Stepper, state: State, device: torch.device) -> None:
+        self._stepper, self._device = stepper, device
         self._clip_and_update = torch.compile(_clip_and_update, **_OPTIONS)
         # Shards need a collective for their norm. A user's update may look at clipped gradients.
-        self._clips = stepper.hooks.is_default and not (stepper.shards or stepper.skipper)
+        self._clips = not (stepper.has_own_update or stepper.layout.shards or stepper.skipper)
         self._loss: Callable[[Any], Any] | None = None
         if why := _why_not_the_loss(stepper, state):
             say(f"train.compile: the model is compiled, but not the loss, because {why}.")
             for module in state.placed:
                 module.compile(**_OPTIONS)
         else:
-            self._loss = torch.compile(stepper.hooks.loss, **_OPTIONS)
+            self._loss = torch.compile(lambda batch: stepper.engine.loss(batch), **_OPTIONS)
 
     def run(self, micro_batches: list[Packed]) -> None:
-        update = self._update if self._loss and self._stepper.hooks.still_default() else None
+        is_default = not overrides(self._stepper.engine, "update")
+        update = self._update if self._loss and is_default else None
         try:
             self._stepper.run(micro_batches, update, self._step_optimizer, self._clips)
         except torch._dynamo.exc.BackendCompilerFailed as error:
@@ -60,15 +60,15 @@ class CompiledUpdate:
     def _update(self, batches: Sequence[Any]) -> None:
         assert self._loss is not None
         for batch in batches:
-            self._stepper.hooks.backward(self._loss(batch))
-        self._stepper.hooks.optimizer_step()
+            self._stepper.engine.backward(self._loss(batch))
+        self._stepper.engine.optimizer_step(self._stepper.state.optimizer)
 
     @torch.no_grad()
     def _step_optimizer(self, optimizer: Optimizer) -> None:
         max_norm = self._stepper.clip_norm if self._clips else None
         parameters = parameters_of(optimizer)
         if why := unsupported([optimizer], self._stepper.own_hooks):
-            self._say_once(f"train.compile: the optimizer is not compiled, because {why}.")
+            say_once(f"train.compile: the optimizer is not compiled, because {why}.")
             if max_norm:
                 self._stepper.note_norm(optimizer, nn.utils.clip_grad_norm_(parameters, max_norm))
             optimizer.step()
@@ -76,7 +76,7 @@ class CompiledUpdate:
         step = OptimizerStep(optimizer)
         if operands := step.operands():
             numbers = step.as_tensor().to(self._device, non_blocking=True)
-            if not self._stepper.shards:
+            if not self._stepper.layout.shards:
                 norm = self._clip_and_update(list(operands.values()), numbers, max_norm)
                 if max_norm:
                     self._stepper.note_norm(optimizer, norm)
@@ -86,11 +86,6 @@ class CompiledUpdate:
                 self._clip_and_update(list(map(_own_shards, operands.values())), numbers, None)
         step.keep_new_state(operands)
         step.advance(tuple(operands))
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._say(text)
 
 
 def _clip_and_update(operands: list[Operand], numbers: Tensor, max_norm: float | None) -> Any:
@@ -122,12 +117,12 @@ def _is_object(found: Found) -> bool:
 
 def _why_not_the_loss(stepper: Stepper, state: State) -> str | None:
     """Dynamo would compile all of the model again for each new value of a Python number."""
-    if not stepper.hooks.is_default:
+    if stepper.has_own_update:
         return "the engine has its own update()"
-    if stepper.shards:
+    if stepper.layout.shards:
         return "it is sharded"
     modules = set(map(id, state.submodules))
-    engine = {"self": stepper.hooks.owner}
+    engine = {"self": stepper.engine}
     search = Search(roots(engine), ["loss"], _is_object, lambda value: id(value) in modules)
     counters = [
         Slot(f"self.state.{n}", state, n) for n in ("epoch", "samples") if n in search.names

@@ -1,17 +1,22 @@
-"""Calls to torch_xla's private API. Replay has its own, and release.py lists them all."""
+"""Calls to torch_xla's private API, and to its counters."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla._internal import pjrt, tpu
 
 from tpuloop.checkpoint.slices import HostSlice
+
+_HOST_READ = "aten::_local_scalar_dense"  # .item()
+_own_transfers = 0
+
 
 # The runtime
 
@@ -81,22 +86,6 @@ def fetch(tensors: list[Tensor]) -> list[Tensor]:
     rest = [tensor for number, tensor in enumerate(tensors) if number not in joined]
     copies = iter(_XLAC._xla_get_cpu_tensors(rest) if rest else [])
     return [joined[n] if n in joined else next(copies).detach() for n in range(len(tensors))]
-
-
-@contextlib.contextmanager
-def before_each_fetch(look: Callable[[list[Tensor]], None]) -> Iterator[None]:
-    """`xm.save` fetches its tensors by this call, which torch's own modes do not see."""
-    original = _XLAC._xla_get_cpu_tensors
-
-    def watched(tensors: list[Tensor]) -> Any:
-        look(tensors)
-        return original(tensors)
-
-    _XLAC._xla_get_cpu_tensors = watched
-    try:
-        yield
-    finally:
-        _XLAC._xla_get_cpu_tensors = original
 
 
 def plain_copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -176,3 +165,108 @@ def overwrite(tensors: list[Tensor], values: list[Tensor]) -> None:
         for tensor, value, waits in zip(tensors, values, pending, strict=False):
             if waits and not tensor._is_view():  # its `.data` was set to a view of another
                 tensor.data = value
+
+
+# Capturing a graph and running it again, as torch_xla's own Dynamo bridge does
+
+
+def tensor_id(tensor: Tensor) -> int:
+    return _XLAC._xla_get_tensor_id(tensor)
+
+
+def run_graph(name: bytes, inputs: list[Tensor]) -> list[Tensor]:
+    return _XLAC._run_cached_graph(name, inputs)
+
+
+def buffers(tensors: list[Tensor]) -> list[int]:
+    """What identifies each tensor's memory. Ids would not do: under SPMD, looking changes them."""
+    _XLAC._xla_wait_device_ops([])
+    return _XLAC._get_tensors_handle(tensors)
+
+
+def _device_data(tensors: list[Tensor]) -> tuple[list[int], list[Tensor]]:
+    _XLAC._xla_wait_device_ops([])  # or it crashes on a tensor that is still being computed
+    return _XLAC._get_tensors_xla_device_data_node(tensors)
+
+
+def graph_inputs(outputs: list[Tensor]) -> list[tuple[int | None, Tensor]]:
+    """The device data that `outputs` are computed from, with its buffer, or None for a seed."""
+    ids, values = _device_data(outputs)
+    seed = _XLAC._get_seed_info_id()
+    found = zip(ids, buffers(values), values, strict=True)
+    return [(None if id_ == seed else buffer, value) for id_, buffer, value in found]
+
+
+def twin(tensor: Tensor) -> Tensor:
+    """Another tensor in the same memory, which does not follow changes to the first."""
+    _, (value,) = _device_data([tensor])
+    return value
+
+
+def graph_hash(outputs: list[Tensor], donated: list[Tensor], compile_it: bool) -> bytes:
+    """Name the graph. It will write its outputs into the `donated` inputs' memory."""
+    for tensor in donated:
+        _XLAC._set_buffer_donation(tensor, True)
+    before = _XLAC._xla_get_enable_alias_with_buffer_donor_config()
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+    try:
+        name = _XLAC._get_graph_hash(outputs)
+        if compile_it:
+            _XLAC._xla_warm_up_cache(outputs, [])
+        return name
+    finally:
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(before)
+        for tensor in donated:
+            _XLAC._set_buffer_donation(tensor, False)
+
+
+def on_device(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Send those that are on the host, all at once, and each to a buffer of its own."""
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    sent = iter(send(on_host, str(device)))
+    return [next(sent) if tensor.is_cpu else tensor for tensor in tensors]
+
+
+# What XLA has done so far
+
+
+class Counts(NamedTuple):
+    compile_s: float
+    reads: int
+    syncs: int
+    on_host: dict[str, int]  # operations that XLA lacks
+
+    def fallbacks_since(self, before: "Counts") -> list[str]:
+        return [name for name, count in self.on_host.items() if count > before.on_host.get(name, 0)]
+
+
+def compiles() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
+def activity() -> int:
+    """Any operation makes a tensor, or changes one in place, or copies into one."""
+    names = "CreateXlaTensor", "xla::_propagate_xla_data", "xla::_copy_from"
+    return sum([metrics.counter_value(name) or 0 for name in names])
+
+
+def read_counts() -> Counts:
+    names = metrics.counter_names()
+    on_host = {name: metrics.counter_value(name) for name in names if name.startswith("aten::")}
+    _, nanoseconds, *_ = metrics.metric_data("CompileTime") or (0, 0)
+    reads = _transfers() + on_host.pop(_HOST_READ, 0)
+    return Counts(nanoseconds / 1e9, reads, metrics.counter_value("MarkStep") or 0, on_host)
+
+
+@contextlib.contextmanager
+def our_own_reads() -> Iterator[None]:
+    """Transfers in here are tpuloop's, and no fault of the user's step."""
+    global _own_transfers
+    before = _transfers()
+    yield
+    _own_transfers += _transfers() - before
+
+
+def _transfers() -> int:
+    count, *_ = metrics.metric_data("TransferFromDeviceTime") or (0,)
+    return count - _own_transfers

@@ -1,9 +1,14 @@
-"""XLA SPMD: one program over all chips, run by one process on each host."""
+"""XLA SPMD: one program over all chips, run by one process on each host.
+
+XLA takes on trust that a pod's hosts run the same program, so the second half checks that.
+"""
 
 import contextlib
+import dataclasses
 import math
+import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,21 +16,22 @@ import torch
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
+import xxhash
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from tpuloop.backends.device import Device
-from tpuloop.backends.layout import Layout
+from tpuloop.backends.base import Device, Layout, Monitor
 from tpuloop.backends.replicated import equalize
-from tpuloop.backends.xla import pod, private
-from tpuloop.checkpoint.slices import Box, HostSlice
+from tpuloop.backends.xla import private
+from tpuloop.backends.xla.patches import OnRead, before_each_fetch
+from tpuloop.checkpoint.slices import Box, HostSlice, raw
 from tpuloop.distributed.group import Group
-from tpuloop.trees import Packed
+from tpuloop.errors import ConfigError
+from tpuloop.values import Packed, fields_of, pack
 
 _AXIS = "chips"
-_READS = Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.item, Tensor.__int__, Tensor.__float__
 # The tiles along each dimension, and then their chips: listed, or as a transposed range.
 _SHARDING = re.compile(r"{devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)")
+_ABSENT = "missing", ""
 
 
 class Spmd(Layout):
@@ -88,14 +94,14 @@ class Spmd(Layout):
         return torch.cat([chunks[chip] for chip in self._own_chips])
 
     def quick_reads(self) -> contextlib.AbstractContextManager[object]:
-        return _ReadingShards() if self.group.size == 1 else contextlib.nullcontext()
+        return OnRead(_read_shards) if self.group.size == 1 else contextlib.nullcontext()
 
     def check_batch(self, batch: Packed) -> None:
         if self.group.size > 1:
-            pod.check_batch(self.group, batch)
+            _check_pods_batch(self.group, batch)
 
     def on_one_rank(self, hook: str) -> contextlib.AbstractContextManager[object]:
-        return pod.on_one_host(hook) if self.group.size > 1 else contextlib.nullcontext()
+        return on_one_host(hook) if self.group.size > 1 else contextlib.nullcontext()
 
     def is_sharded(self, tensor: Tensor) -> bool:
         if tensor.device.type != "xla":
@@ -133,21 +139,11 @@ class Spmd(Layout):
         return private.from_shards([_padded(part, full) for part in parts], sharding, shape)
 
 
-class _ReadingShards(TorchFunctionMode):
+def _read_shards(tensor: Tensor) -> Tensor:
     """XLA gathers a sharded tensor for the host with a program that it compiles at every read."""
-
-    def __torch_function__(self, call: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        to_host = call is Tensor.to and any(map(_is_host, (*args, *kwargs.values())))
-        if (to_host or call in _READS) and args[0].device.type == "xla":
-            if private.is_pending(args[0]):
-                torch_xla.sync(reset_scope=False)
-            args = *private.fetch([args[0]]), *args[1:]
-        return call(*args, **kwargs)
-
-
-def _is_host(value: Any) -> bool:
-    return isinstance(value, str | torch.device) and str(value) == "cpu"
+    if private.is_pending(tensor):
+        torch_xla.sync(reset_scope=False)
+    return private.fetch([tensor])[0]
 
 
 def _tiles(shape: Sequence[int], like: Tensor | str | None) -> np.ndarray | None:
@@ -201,3 +197,100 @@ def _padded(part: Tensor, shape: tuple[int, ...]) -> Tensor:
     padded = part.new_zeros(shape)
     padded[tuple(map(slice, part.shape))] = part
     return padded
+
+
+# Batches
+
+
+def _check_pods_batch(hosts: Group, batch: Packed) -> None:
+    """Hosts may differ in their rows. All else goes into the program as if it were equal."""
+    own = _describe(batch)
+    digest = xxhash.xxh32_intdigest(repr(sorted(own.items())).encode()) // 2
+    highest, minus_lowest = hosts.all_max([digest, -digest])
+    if highest == -minus_lowest:
+        return
+    first, *others = hosts.all_gather(own)
+    for rank, other in enumerate(others, 1):
+        for name in first | other:
+            (form, value), (their_form, their_value) = (
+                each.get(name, _ABSENT) for each in (first, other)
+            )
+            if form != their_form:
+                raise ConfigError(
+                    f"{name} is {form} on rank 0, but {their_form} on rank {rank}. A pod's hosts "
+                    "run one program, so their batches need the same fields and shapes: pad to "
+                    "one length, as tpuloop.PadCollate does."
+                )
+            if value != their_value:
+                raise ConfigError(
+                    f"{name} differs between rank 0 and rank {rank}, but it has no row for each "
+                    "sample, so XLA would take it to be equal on all of a pod's hosts. Make it a "
+                    "tensor with a row for each sample, or work it out from the batch in loss()."
+                )
+
+
+def checked_monitor(hosts: Group, monitor: Monitor, step: int, batches: list[Packed]) -> Any:
+    """A monitor that checks the step's batches first."""
+    for batch in batches:
+        _check_pods_batch(hosts, batch)
+    return monitor(step, batches)
+
+
+def _describe(batch: Packed) -> dict[str, tuple[str, str]]:
+    """Each field's form, and its value unless that is split over the hosts."""
+    split = [tensor for tensor in batch.tensors if private.is_sharded(tensor)]
+    whole = [tensor for tensor in batch.tensors if not private.is_sharded(tensor)]
+    with private.our_own_reads():
+        copies = dict(zip(whole, private.fetch(whole), strict=True))
+    share = xr.addressable_runtime_device_count() / xr.global_runtime_device_count()
+    rows = round(len(split[0]) * share) if split else None
+
+    described = {}
+    for name, value in _fields(batch.unpack(), "batch", rows):
+        if isinstance(value, Tensor):
+            data = raw(copies[value].contiguous()) if value in copies else b""
+            form = f"a {value.dtype} tensor of the shape {list(value.shape)}"
+            described[name] = form, xxhash.xxh64_hexdigest(data)
+        elif isinstance(value, np.ndarray | np.generic):
+            described[name] = "a plain value", repr(value.tolist())
+        elif isinstance(value, numbers.Number | str | None):
+            described[name] = "a plain value", repr(value)
+    return described
+
+
+def _fields(value: Any, name: str, rows: int | None) -> Iterator[tuple[str, Any]]:
+    """The leaves of a batch, but for what stays on the host with an item for each of its rows."""
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    if is_sequence and len(value) == rows and not pack(value).tensors:
+        return
+    inner = fields_of(value)
+    if inner is None:
+        yield name, value
+        return
+    for key, item in inner.items():
+        access = f".{key}" if dataclasses.is_dataclass(value) else f"[{key!r}]"
+        yield from _fields(item, name + access, rows)
+
+
+# Hooks that run on one host
+
+
+@contextlib.contextmanager
+def on_one_host(hook: str) -> Iterator[None]:
+    """Reading a tensor that is sharded, or not computed yet, runs a program on every host."""
+
+    def check(tensors: list[Tensor]) -> None:
+        on_device = [tensor for tensor in tensors if tensor.device.type == "xla"]
+        if any(map(private.is_sharded, on_device)) or any(private.are_pending(on_device)):
+            raise ConfigError(
+                f"{hook} reads a tensor that is sharded or has yet to be computed. That takes all "
+                "of a pod's hosts, and this hook runs on rank 0 alone. Write only such files as a "
+                "config or a tokenizer there, and get the weights with `tpuloop export`."
+            )
+
+    def check_one(tensor: Tensor) -> Tensor:
+        check([tensor])
+        return tensor
+
+    with OnRead(check_one), before_each_fetch(check):
+        yield

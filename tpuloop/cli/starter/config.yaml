@@ -12,7 +12,8 @@ data:
 optimizer: {_target_: torch.optim.AdamW, lr: 1e-2}
 scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 20}
 
-train: {steps: 1000, compile: auto}
+train: {steps: 1000, compile: auto}  # on a TPU, compile the step
+parallel: {processes: auto}          # use all of the host's chips
 eval: {every_steps: 250}
 checkpoint: {every_steps: 100}
 log: {every_steps: 100}

@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from tpuloop import values
-from tpuloop.backends import Backend
+from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.encoding import encode
-from tpuloop.checkpoint.progress import in_bytes
 from tpuloop.checkpoint.snapshot import Item, state_of
-from tpuloop.data.generators import search_data
+from tpuloop.data.seeding import search_data
 from tpuloop.errors import some
-from tpuloop.report.console import Console
+from tpuloop.process import in_bytes, say, warn_once
 from tpuloop.state import ATTRIBUTES, State
 from tpuloop.training.attributes.changes import Changes, Record
 from tpuloop.training.attributes.graph import Graph, Node, set_fields
@@ -37,10 +36,8 @@ class Attributes:
     collate functions.
     """
 
-    def __init__(
-        self, engine: Any, state: State, backend: Backend, console: Console, data: Iterable[Any]
-    ) -> None:
-        self._engine, self._state, self._backend, self._console = engine, state, backend, console
+    def __init__(self, engine: Any, state: State, backend: Backend, data: Iterable[Any]) -> None:
+        self._engine, self._state, self._backend = engine, state, backend
         self._data = {str(number): each for number, each in enumerate(data)}
         self._placed: list[nn.Module] = []
         self._fixed = self._data_ids()
@@ -58,10 +55,9 @@ class Attributes:
         if unheld := [each for each in self._state.placed if id(each) not in self._built.nodes]:
             self._placed = [each for each in unheld if id(each) not in self._ignored()]
             self._built = self._graph()
-        self._marks: dict[str, str] = {}  # of the contents that are saved only if they change
-        first_values = self._state.first_values[
-            ATTRIBUTES
-        ] = {}  # and of small ones that always are
+        self._checksums: dict[str, str] = {}  # of the contents that are saved only if they change
+        first_values: dict[str, str] = {}  # and of small ones that always are
+        self._state.first_values[ATTRIBUTES] = first_values
         self._sizes = collections.Counter[str]()
         for key, node in self._built.nodes.items():
             if node.kind != "contents":
@@ -71,7 +67,7 @@ class Attributes:
             may_be_weights = key not in early and _size(_contents_of(value), only_arrays=True)
             # A generator may have had no seed, and a sharded tensor cannot be read on one rank.
             if not (may_be_weights or is_sharded or values.is_generator(value)):
-                self._marks[node.path] = self._digest(_contents_of(value))
+                self._checksums[node.path] = self._digest(_contents_of(value))
                 continue
             self._sizes[node.owner] += _size(_contents_of(value))
             if type(value) in (Tensor, np.ndarray) and not is_sharded and _size(value) <= _SMALL:
@@ -81,7 +77,7 @@ class Attributes:
         """What to save, if any rank has anything. Every rank must ask."""
         now = self._graph()
         changes = Changes(self._built, now, self._is_as_built)
-        self._tell(changes, now)
+        self._report(changes, now)
         records, group = changes.records, self._backend.group
         if not any(group.all_max([bool(records)])):
             return None
@@ -120,14 +116,14 @@ class Attributes:
     def load_state_dict(self, records: dict[str, Record]) -> None:
         rebuild = Rebuild(self._built, records)
         for path in records:  # they stay saved, also if this launch was built with these values
-            self._marks.pop(path, None)
+            self._checksums.pop(path, None)
         if rebuild.kept:
-            self._console.say(
+            say(
                 f"{some(rebuild.kept)} is now built with another value, which replaces the "
                 "checkpoint's."
             )
         if rebuild.missing:
-            self._console.warn(
+            warn_once(
                 f"{some(rebuild.missing)} cannot be restored, since the job has not imported its "
                 "class. Import that before the run starts, or build the object in setup()."
             )
@@ -181,7 +177,7 @@ class Attributes:
         return set(search_data(names).found)
 
     def _is_as_built(self, node: Node) -> bool:
-        return node.path in self._marks and self._marks[node.path] == self._digest(
+        return node.path in self._checksums and self._checksums[node.path] == self._digest(
             _contents_of(node.value)
         )
 
@@ -193,11 +189,11 @@ class Attributes:
 
         return values.digest(value, read)
 
-    def _tell(self, changes: Changes, now: Graph) -> None:
+    def _report(self, changes: Changes, now: Graph) -> None:
         """Each name once a launch."""
-        lost = self._news(path for path, value in changes.lost.items() if _is_users_code(value))
+        lost = self._unsaid(path for path, value in changes.lost.items() if _is_users_code(value))
         if lost:
-            self._console.warn(
+            warn_once(
                 f"a hook has changed {some(lost)}, which holds code, so a resume finds it as it "
                 "was built. Build it from the start, and have the hook only turn it on or off."
             )
@@ -209,8 +205,8 @@ class Attributes:
             and n.owner not in entries
             and (n.path == n.owner or hasattr(type(n.value), "__next__"))
         ]
-        if names := self._news([*foreign, *changes.lost]):
-            self._console.say(
+        if names := self._unsaid([*foreign, *changes.lost]):
+            say(
                 f"Checkpoints cannot hold {some(names, 10)}, so a resume finds "
                 f"{'them as they were' if len(names) > 1 else 'it as it was'} built. If training "
                 "depends on what changes there, keep that in numbers, arrays or an object with a "
@@ -219,13 +215,13 @@ class Attributes:
         sizes = collections.Counter[str]()
         for path, record in changes.records.items():
             sizes[changes.owners[path]] += _size(record) + _RECORD
-        for name in self._news(k for k, size in sizes.items() if size > self._sizes[k] + _LARGE):
-            self._console.say(
+        for name in self._unsaid(k for k, size in sizes.items() if size > self._sizes[k] + _LARGE):
+            say(
                 f"{name} has grown to {in_bytes(sizes[name])}, and every checkpoint holds it. If "
                 "it is a cache on the engine, name it in state.ignore() in setup()."
             )
 
-    def _news(self, names: Iterable[str]) -> list[str]:
+    def _unsaid(self, names: Iterable[str]) -> list[str]:
         new = [name for name in dict.fromkeys(names) if name not in self._said]
         self._said.update(new)
         return new

@@ -1,7 +1,14 @@
 """Describe how a graph of objects differs from the one that was built, in plain values.
 
-There is a record for each object that has changed or is new, under its path. docs/format.md has
-their keys. A field is a scalar, or a list of one path, which names an object.
+There is a record for each object that has changed or is new. Its key is the object's path, such as
+`self.weights`, after `new ` if it was not built. These keys of a record are part of the format:
+
+- `fields`: for each, a name, a value, and a checksum of the scalar that was built there. A value
+  is a scalar, or a list of one path, which names an object. `gone` and `order` have names.
+- `value`, `items`, `state` or `generator`: the object's contents.
+- `type` or `empty`: what a new object is made from, with its `maxlen`, `member` or `attributes`.
+- `view of` and `place`, for a part of another array; `method` and `of`, for a bound method.
+- `copy`: it has replaced the built object, which others may still hold.
 """
 
 import collections
@@ -39,12 +46,12 @@ class Changes:
         self.records: dict[str, Record] = {}
         self.owners: dict[str, str] = {}  # of each record
         self.lost: dict[str, Any] = {}  # the changes that cannot be stored, by path
-        self._spoilt: set[str] = set()  # the owners of those
+        self._incomplete: set[str] = set()  # the owners of those
         self._new: dict[int, str] = {}
         self._origins = self._find_origins()
         for key, origin in self._origins.items():
             self._describe_built(now.nodes[key], origin)
-        for path in [path for path, owner in self.owners.items() if owner in self._spoilt]:
+        for path in [path for path, owner in self.owners.items() if owner in self._incomplete]:
             self._drop_private_fields(path)
 
     def _find_origins(self) -> dict[int, Node]:
@@ -218,7 +225,7 @@ class Changes:
 
     def _lose(self, path: str, node: Node, error: _CannotStore) -> None:
         self.lost[path] = error.args[0]
-        self._spoilt.add(node.owner)
+        self._incomplete.add(node.owner)
 
     def _drop_private_fields(self, path: str) -> None:
         """A library's flag may say that it has added a hook or a cache, and must not come alone."""

@@ -27,7 +27,7 @@ _ON_OPTIMIZERS = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks", "ste
 _ON_TENSORS = "_backward_hooks", "_post_accumulate_grad_hooks"
 _ON_SCHEDULES = "base_lrs", "warmup_steps", "decay", "final_factor", "total_steps", "decay_steps"
 _ON_STATE = {*vars(State()), *State.__annotations__}
-_THE_LOOPS = "_Engine__", "_compiled_call_impl"
+_THE_LOOPS = "_tpuloop", "_compiled_call_impl"
 
 
 class Node(NamedTuple):
@@ -147,7 +147,7 @@ class Graph:
             found = {k: v for k, v in found.items() if k not in _HOOK_TABLES or v}
             for name in value._parameters:  # weight_norm and the like compute `weight` from these
                 found.pop(name.removesuffix("_orig").removesuffix("_v"), None)
-        return {name: item for name, item in found.items() if not str(name).startswith(_THE_LOOPS)}
+        return {name: item for name, item in found.items() if name not in _THE_LOOPS}
 
 
 def has_attributes_too(value: Any) -> bool:

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from tpuloop import values
+from tpuloop.state import State
 from tpuloop.training.attributes.changes import Record, can_be_made, default_of
 from tpuloop.training.attributes.graph import Graph, Node, path_to, set_fields
-from tpuloop.values import ABSENT
+from tpuloop.values import ABSENT, is_scalar
 
 
 class Rebuild:
@@ -174,3 +175,26 @@ def _all_classes() -> list[type]:
         found |= dict.fromkeys(new)
         pending += new
     return list(found)
+
+
+@torch.no_grad()
+def apply_edits(state: State, edits: dict[Any, Any]) -> None:
+    """Checkpoints of 0.2 have what hooks changed on modules as the model's "edits"."""
+    objects = state.entries() | {f"placed module {n}": m for n, m in enumerate(state.placed)}
+    for owner, obj in list(objects.items()):
+        objects |= obj.named_modules(prefix=owner) if isinstance(obj, nn.Module) else ()
+    for (_, path, name), edit in edits.items():
+        obj, value = objects.get(path), edit["value"]
+        if name.endswith(".requires_grad"):
+            obj, name = getattr(obj, name.partition(".")[0], None), "requires_grad"
+        built = getattr(obj, name, None)
+        if isinstance(value, Tensor):
+            if isinstance(built, Tensor) and built.shape == value.shape:
+                setattr(
+                    obj, name, built.copy_(value) if edit["in place"] else value.to(built.device)
+                )
+        elif obj is not None:
+            is_plain = is_scalar(built) or isinstance(built, list | dict)
+            is_new = edit["was"] is None and name not in vars(obj)
+            if is_new or not is_plain or repr(built) == repr(edit["was"]):
+                setattr(obj, name, value)

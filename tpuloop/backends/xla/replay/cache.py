@@ -17,35 +17,36 @@ import torch
 import torch_xla
 from torch import Tensor
 
-from tpuloop.backends.xla import counters
-from tpuloop.backends.xla.pod import first_reason
+from tpuloop.backends.xla import private
 from tpuloop.backends.xla.replay.graph import Graph, NotReplayable, Trace, Work, trace_plainly
-from tpuloop.backends.xla.replay.reads import Inputs
-from tpuloop.backends.xla.replay.side_effects import SideEffects
+from tpuloop.backends.xla.replay.reads import Inputs, SideEffects
 from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
 
 WARM_UP = 3  # steps whose traces must agree before a graph is trusted
 FIRST_GAP, LONGEST_GAP = 32, 4096  # steps between later traces; each gap is four times the last
 MOST_GRAPHS = 32
-CALM, MOST_CHANGES = 8, 3  # after so many changes, each within CALM steps, capturing does not pay
+STABLE_STEPS, MOST_CHANGES = (
+    8,
+    3,
+)  # after so many changes, each within STABLE_STEPS steps, capturing does not pay
 _CHANGING = "its Python numbers or its operations change from step to step"
 
 
 @dataclasses.dataclass
-class _Known:
+class _Entry:
     """One kind of work."""
 
     read: Inputs  # what its Python has read
     graph: Graph | None = None
-    suspect: bool = False  # Python has run since `read` was last compared
+    may_be_stale: bool = False  # Python has run since `read` was last compared
     follows_loop: bool = False  # `read` has something that the loop changes, such as the rate
     checked_step: int = 0
     checks: int = 0
     check_next: bool = False
     step: int = 0  # the latest that did this work
     unconfirmed: tuple[Work, int] | None = None  # the latest replay since a check, and its step
-    calm_steps: int = CALM  # since the last change
+    stable_steps: int = STABLE_STEPS  # since the last change
     changes: int = 0  # in quick succession
 
     def covers(self, step: int) -> bool:
@@ -55,8 +56,8 @@ class _Known:
         return step < self.checked_step + gap
 
     @property
-    def is_restless(self) -> bool:
-        return self.changes >= MOST_CHANGES and self.calm_steps < CALM
+    def changes_every_step(self) -> bool:
+        return self.changes >= MOST_CHANGES and self.stable_steps < STABLE_STEPS
 
 
 class GraphCache:
@@ -69,7 +70,7 @@ class GraphCache:
     ) -> None:
         self._device, self._effects, self._say_traced = device, effects, say_traced
         self._hosts = hosts
-        self._known: dict[Hashable, _Known] = {}
+        self._known: dict[Hashable, _Entry] = {}
         self.refused = False  # for the rest of the launch
         self.one_off = False  # for the work to set while it is traced: its graph will not recur
 
@@ -77,25 +78,27 @@ class GraphCache:
         """Do the work. `check` asks for a fresh trace, whether or not one is due."""
         if self.refused:
             return trace_plainly(work, self._device)
-        known = self._known.get(work.key) or _Known(Inputs([], [], self._effects.reads.new_guard))
-        known.calm_steps += step > known.step
+        known = self._known.get(work.key) or _Entry(Inputs([], [], self._effects.reads.new_guard))
+        known.stable_steps += step > known.step
         known.step = step
-        if known.suspect or known.follows_loop:
+        if known.may_be_stale or known.follows_loop:
             now = known.read.now(work.state)
             if changed := now.change_since(known.read):
                 self._drop_graph(known, changed)
             known.read = now
-        known.suspect = False
+        known.may_be_stale = False
 
         whole = work._replace(state=work.state + known.read.outside)
         check = check or not (known.graph and known.covers(step))
-        must_trace, is_restless = self._hosts.all_max([check, check and known.is_restless])
+        must_trace, changes_every_step = self._hosts.all_max(
+            [check, check and known.changes_every_step]
+        )
         if known.graph and not must_trace:
             known.unconfirmed = whole, step
             return known.graph.replay(whole, self._device), known.graph.notes
-        self.suspect_all()
-        if is_restless:
-            if not known.is_restless:
+        self.mark_stale()
+        if changes_every_step:
+            if not known.changes_every_step:
                 self._say_traced(f"on another rank {_CHANGING}")
             return trace_plainly(whole, self._device)
         return self._trace(known, work, whole)
@@ -104,9 +107,9 @@ class GraphCache:
         """The graphs' inputs that are not in State."""
         return [tensor for known in self._known.values() for tensor in known.read.outside]
 
-    def suspect_all(self) -> None:
+    def mark_stale(self) -> None:
         for known in self._known.values():
-            known.suspect = True
+            known.may_be_stale = True
 
     def check_all_next(self) -> None:
         for known in self._known.values():
@@ -117,7 +120,7 @@ class GraphCache:
         for known in self._known.values():
             self._confirm(known)
 
-    def _trace(self, known: _Known, work: Work, whole: Work) -> tuple[list[Tensor], Any]:
+    def _trace(self, known: _Entry, work: Work, whole: Work) -> tuple[list[Tensor], Any]:
         """`whole` is `work` with the tensors outside State that it is known to use."""
         self.one_off = False
         trace = Trace(whole, self._device, self._effects.watching())
@@ -139,10 +142,10 @@ class GraphCache:
         except NotReplayable as error:
             graph, why = None, str(error)
             if known.unconfirmed:
-                raise _doubt(known, why) from None
-        if why := first_reason(self._hosts, why):
+                raise _mismatch(known, why) from None
+        if why := self._hosts.first_reason(why):
             torch_xla.sync()
-            self._refuse(why)
+            self._give_up(why)
             return trace.results, trace.notes
 
         if any(self._hosts.all_max([graph is None])):
@@ -161,50 +164,50 @@ class GraphCache:
         return trace.results, trace.notes
 
     def _capture(self, trace: Trace) -> Graph:
-        if self._effects.objections:
-            raise NotReplayable(self._effects.objections[0])
-        with counters.our_own_reads():
+        if self._effects.obstacles:
+            raise NotReplayable(self._effects.obstacles[0])
+        with private.our_own_reads():
             return trace.capture()
 
-    def _drop_graph(self, known: _Known, changed: str) -> None:
+    def _drop_graph(self, known: _Entry, changed: str) -> None:
         self._confirm(known)
-        known.changes = known.changes + 1 if known.calm_steps < CALM else 0
-        known.graph, known.checks, known.checked_step, known.calm_steps = None, 0, 0, 0
-        if known.is_restless:
+        known.changes = known.changes + 1 if known.stable_steps < STABLE_STEPS else 0
+        known.graph, known.checks, known.checked_step, known.stable_steps = None, 0, 0, 0
+        if known.changes_every_step:
             self._say_traced(
                 f"{_CHANGING}, with {changed}. Replay goes on once that settles. A value that "
                 "must change is replayed if it is a tensor on the device"
             )
 
-    def _refuse(self, why: str) -> None:
+    def _give_up(self, why: str) -> None:
         self.confirm()
         self.refused = True
         self._known.clear()
         self._say_traced(why)
 
-    def _confirm(self, known: _Known) -> None:
+    def _confirm(self, known: _Entry) -> None:
         """Trace the latest replay's work again, on the Python values of that time, and undo it."""
         if known.unconfirmed is None:
             return
         work, step = known.unconfirmed
         torch_xla.sync()  # or what a failed eval has left would look like the step's doing
-        with known.read.brought_back():
+        with known.read.restored():
             given = work.state[: len(work.state) - len(known.read.outside)]
             # A change that cannot be taken back, such as a tensor's new shape, is no fault.
             if not known.read.now(given).change_since(known.read):
-                trace = Trace(work, self._device, self._effects.watching(), rehearsal=True)
+                trace = Trace(work, self._device, self._effects.watching(), dry_run=True)
                 try:
                     if self._capture(trace) != known.graph:
                         raise NotReplayable(_CHANGING)
                 except NotReplayable as why:
-                    raise _doubt(known, str(why)) from None
+                    raise _mismatch(known, str(why)) from None
                 finally:
                     trace.undo()
                     self._effects.reads.undo()
         known.checked_step, known.unconfirmed = step, None
 
 
-def _doubt(known: _Known, why: str) -> Error:
+def _mismatch(known: _Entry, why: str) -> Error:
     assert known.unconfirmed is not None
     return Error(
         f"train.compile: the step is no longer the one that was being replayed: {why}. Steps "

@@ -10,9 +10,8 @@ import torch
 import torch_xla
 from torch import Tensor
 
-from tpuloop.backends.xla import counters
+from tpuloop.backends.xla import private
 from tpuloop.backends.xla.private import are_pending, fetch, is_sharded, overwrite, plain_copies
-from tpuloop.backends.xla.replay import private
 from tpuloop.checkpoint.slices import raw
 
 _SMALL = 2**16  # a constant with up to this many values is copied, and compared by value
@@ -24,7 +23,7 @@ class Work(NamedTuple):
     """Something to trace. It may change `state` in place, and `inputs` differ from call to call."""
 
     key: Hashable  # equal keys promise equal graphs
-    # From the inputs, and whether this is only a rehearsal, to results and notes:
+    # From the inputs, and whether this is only a dry_run, to results and notes:
     trace: Callable[[list[Tensor], bool], tuple[list[Tensor], Any]]
     state: list[Tensor]
     inputs: list[Tensor]  # those on the host are sent
@@ -77,7 +76,7 @@ def trace_plainly(work: Work, device: torch.device) -> tuple[list[Tensor], Any]:
 class Trace:
     """One run of the work's Python. Nothing is computed until `run`, or until XLA's next sync.
 
-    A `rehearsal` is never computed, and ends with `undo`.
+    A `dry_run` is never computed, and ends with `undo`.
     """
 
     def __init__(
@@ -85,7 +84,7 @@ class Trace:
         work: Work,
         device: torch.device,
         watching: AbstractContextManager[None],
-        rehearsal: bool = False,
+        dry_run: bool = False,
     ) -> None:
         self._work, self._device = work, device
         inputs = private.on_device(work.inputs, device)
@@ -96,10 +95,10 @@ class Trace:
         self._slots: dict[int | None, int] = {}
         for slot, buffer in enumerate(buffers):
             self._slots.setdefault(buffer, slot)  # a tied tensor is there twice
-        self._before = [private.twin(tensor) for tensor in work.state] if rehearsal else []
+        self._before = [private.twin(tensor) for tensor in work.state] if dry_run else []
         self._aliases: list[Tensor] = []
         with watching:
-            results, self.notes = work.trace(inputs, rehearsal)
+            results, self.notes = work.trace(inputs, dry_run)
         self.results = [result + 0 for result in results]  # each needs an output of its own
 
     def capture(self) -> Graph:
@@ -176,7 +175,7 @@ def _forget_origins(state: list[Tensor]) -> None:
 def _separate_scalars(state: list[Tensor], device: torch.device) -> None:
     """Give each a buffer of its own, by which to tell it among the graph's inputs."""
     scalars = [t for t in state if _may_be_shared(t) and not t._is_view() and not is_sharded(t)]
-    with counters.our_own_reads():
+    with private.our_own_reads():
         overwrite(scalars, private.on_device(fetch(scalars), device))
 
 

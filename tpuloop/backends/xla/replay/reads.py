@@ -1,4 +1,4 @@
-"""The Python values that a traced step depends on: find them, and tell when one has changed."""
+"""The Python that a replay would leave out: what a traced step reads, and its side effects."""
 
 import contextlib
 import math
@@ -9,19 +9,94 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from tpuloop.backends.xla.private import sharding_of
-from tpuloop.backends.xla.replay.private import tensor_id
-from tpuloop.guard import MOST_ITEMS, Flat, Guard
-from tpuloop.search import Found, Search, Slot
-from tpuloop.state import State
+from tpuloop.backends.xla import private
+from tpuloop.backends.xla.private import sharding_of, tensor_id
+from tpuloop.checkpoint.encoding import encode
+from tpuloop.checkpoint.snapshot import arguments_of, state_of
+from tpuloop.data.seeding import host_states
+from tpuloop.schedule import schedulers_in
+from tpuloop.search import MOST_ITEMS, FlatGuard, Found, Guard, Search, Slot
+from tpuloop.state import STEP_HOOKS, State
 from tpuloop.values import CONTAINERS
 
 _GLOBAL_HOOKS = [name for name in vars(nn.modules.module) if name.startswith("_global_")]
 _ADVANCING = "step", "samples", "epoch", "metrics"
-_STEP_HOOKS = "update", "loss", "before_optimizer_step"
 _NewGuard = Callable[[list[Slot]], Guard]
+
+
+class SideEffects:
+    """`seed` seeds a micro-batch."""
+
+    def __init__(self, engine: Any, state: State, seed: Callable[[int], None]) -> None:
+        self._state, self._seed = state, seed
+        self._generators: bytes | None = None  # as they were last seeded, while watching
+        self.obstacles: list[str] = []  # what a replay of the latest trace would get wrong
+        self.reads = Reads(engine, state, self.obstacles)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        obstacles = self.obstacles
+        obstacles.clear()
+        before, self._generators = self._host_state(), host_states()
+        counts = private.read_counts()
+        with self.reads.watching():
+            yield
+        self._check_counters(counts)
+        self._check_generators()
+        self._generators = None
+        for name, values in self._host_state().items():
+            if values != before[name]:
+                obstacles.append(f"it changes Python values in {name}")
+
+    def seed(self, taken: int) -> None:
+        if self._generators is None:
+            self._seed(taken)
+            return
+        self._check_generators()
+        self._seed(taken)
+        self._generators = host_states()
+
+    def changed_by_loop(self) -> list[Any]:
+        """The dicts and lists that change between steps even if no user code runs."""
+        state = self._state
+        found: list[Any] = [vars(state.cursor), vars(state.progress)]
+        for scheduler in schedulers_in(state.scheduler):
+            attributes = getattr(scheduler, "__dict__", {})
+            found += [attributes, *(each for each in attributes.values() if type(each) is list)]
+        for optimizer in state.optimizers.values():
+            found += [*optimizer.param_groups, optimizer.state, *optimizer.state.values()]
+        return found
+
+    def _check_counters(self, before: private.Counts) -> None:
+        now = private.read_counts()
+        if fallbacks := now.fallbacks_since(before):
+            self.obstacles.insert(0, f"it runs {fallbacks[0]} on the host")
+        elif now.reads > before.reads:
+            self.obstacles.insert(0, "it reads a value back from the device")
+        elif now.syncs > before.syncs:
+            self.obstacles.insert(0, "it cuts the graph")
+
+    def _check_generators(self) -> None:
+        if host_states() != self._generators:
+            self.obstacles.append("it draws random numbers on the host")
+
+    def _host_state(self) -> dict[str, Any]:
+        """All of the saved state that is not on the device, but for the optimizers' counters."""
+
+        def content(_path: str, tensor: Tensor) -> str:
+            return repr(tensor.tolist()) if tensor.is_cpu else ""
+
+        return {
+            name: encode(
+                arguments_of(obj) if isinstance(obj, Optimizer) else state_of(obj),
+                name,
+                content,
+            )
+            for name, obj in self._state.entries().items()
+        }
 
 
 class Inputs:
@@ -31,7 +106,7 @@ class Inputs:
 
     def __init__(self, guards: list[Guard], state: list[Tensor], renew: _NewGuard) -> None:
         self.guards, self._state, self._renew = guards, state, renew
-        self._flat = Flat.joined(guard.flat for guard in guards)
+        self._flat = FlatGuard.joined(guard.flat for guard in guards)
         found = {key: each.value for guard in guards for key, each in guard.search.found.items()}
         self._tensors = [
             each
@@ -85,7 +160,7 @@ class Inputs:
         return not holders.isdisjoint(map(id, containers))
 
     @contextlib.contextmanager
-    def brought_back(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """Undo, for a while, what has changed since."""
         touched = [guard for guard in self.guards if not guard.holds()]
         later = [guard.again() for guard in touched]
@@ -116,8 +191,8 @@ class Reads:
     Each of those is guarded with all that it leads to, and so is the model.
     """
 
-    def __init__(self, engine: Any, state: State, objections: list[str]) -> None:
-        self._engine, self._state, self._objections = engine, state, objections
+    def __init__(self, engine: Any, state: State, obstacles: list[str]) -> None:
+        self._engine, self._state, self._obstacles = engine, state, obstacles
         self._class = [Slot("type(self)", engine, "__class__")]  # for `Job.name` in a hook
         self._thread = threading.local()  # autograd has a thread of its own
         self._guards: dict[object, Guard] = {}  # each as the step found it
@@ -128,7 +203,7 @@ class Reads:
     def watching(self) -> Iterator[None]:
         engine, state, hooks = self._engine, self._state, vars(nn.modules.module)
         optimizers, self._guards = list(state.optimizers.values()), {}
-        for hook in _STEP_HOOKS:
+        for hook in STEP_HOOKS:
             self._note_engine(hook)
         self._names = set().union(*(guard.search.names for guard in self._guards.values()))
         for optimizer in optimizers:
@@ -183,7 +258,7 @@ class Reads:
         apart = {*map(id, [self._engine, state, *optimizers, *groups]), *self._logs}
         if roots[0].holder is not vars(state) or roots[0].name != "model":
             apart |= set(map(id, state.model.modules()))  # they have a guard of their own
-        names = () if roots[0].name in _STEP_HOOKS else self._names
+        names = () if roots[0].name in STEP_HOOKS else self._names
         search = Search(roots, names, _is_read_by_name, lambda v: id(v) in apart)
 
         def in_full(found: Found) -> bool:
@@ -198,15 +273,15 @@ class Reads:
         guard = self._guards[key] = self.new_guard(list(roots))
         for path, value, is_global in guard.search.found.values():
             if hasattr(type(value), "__next__") and not is_global:
-                self._objections.append(f"it uses {path}, an iterator, which cannot be compared")
+                self._obstacles.append(f"it uses {path}, an iterator, which cannot be compared")
 
     def _note(self, obj: Any, name: str, reader: str) -> None:
         """`reader` is the name of the module whose code uses the attribute."""
-        if self._is_paused() or name.startswith("_Engine__"):
+        if self._is_paused() or name == "_tpuloop":
             return
         with self.paused():
             if obj is self._state and name in _ADVANCING:
-                self._objections.append(f"it reads state.{name}")
+                self._obstacles.append(f"it reads state.{name}")
             elif obj is self._engine and name == "config":
                 self._guard(Slot("self.config.params", vars(obj.config), "params"))
             elif obj is self._engine:
@@ -217,10 +292,10 @@ class Reads:
 
     def _note_engine(self, name: str) -> None:
         engine = self._engine
-        if not name.startswith("_Engine__") and name not in ("config", "state", "__class__"):
+        if name not in ("_tpuloop", "config", "state", "__class__"):
             holders = [vars(engine), *type(engine).__mro__[:-1]]
             slots = [Slot(f"self.{name}", holder, name) for holder in holders]
-            self._guard(*slots, *(self._class if name in _STEP_HOOKS else ()))
+            self._guard(*slots, *(self._class if name in STEP_HOOKS else ()))
 
     def _note_setting(self, group: dict[str, Any], key: str) -> None:
         if not self._is_paused():
