@@ -33,7 +33,7 @@ endef
 # Once .venv has everything, it is updated as a whole, so that its parts still fit each other.
 AT_LEAST_DEMO := $(or $(wildcard .venv/installed),.venv/installed-demo)
 
-.PHONY: demo test test-xla28 test-torchtpu lint bench storm hunt lock lock-check
+.PHONY: demo test test-xla28 test-torchtpu lint size bench storm hunt lock lock-check
 
 demo: $(AT_LEAST_DEMO)
 	.venv/bin/python -m tpuloop.train configs/digits.yaml $$(.venv/bin/python -c \
@@ -46,7 +46,7 @@ test: .venv/installed
 test-xla28: .venv-xla28/installed
 	.venv-xla28/bin/python -m pytest -n 2 $(or $(ARGS),@tests/xla28.txt)
 
-# The core tests and TorchTPU's own, on Colab's releases. They resume what .venv wrote on XLA.
+# The core tests and TorchTPU's own, on Colab's Python and releases. They resume what .venv wrote on XLA.
 test-torchtpu: .venv/installed .venv-torchtpu/installed
 	TPULOOP_REQUIRE_TORCHTPU=1 TPULOOP_XLA_PYTHON="$(CURDIR)/.venv/bin/python" \
 		.venv-torchtpu/bin/python -m pytest -n 2 -m "(core or torchtpu) and not xla" $(ARGS)
@@ -55,6 +55,9 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+size: $(AT_LEAST_DEMO)
+	.venv/bin/python benchmarks/size.py $(ARGS)
 
 bench: .venv-bench/installed .venv-torchtpu/installed
 	TPULOOP_TORCHTPU_PYTHON="$(CURDIR)/.venv-torchtpu/bin/python" .venv-bench/bin/python benchmarks/run.py $(ARGS)
@@ -67,13 +70,14 @@ storm: .venv/installed
 hunt: .venv/installed
 	.venv/bin/python tests/hunt.py $(ARGS)
 
+# The `tpu` extra is left out: setup.py pins its libtpu, and no check needs that.
 # Renews every version. `make lock UPGRADE=` moves only what setup.py needs moved, and
 # `make lock UPGRADE="-P ruff"` one package too. No rule has a lock as its target, so that file
 # times never renew one.
 lock:
 	$(install-tools)
 	$(LOCK) $(UPGRADE) --python-version 3.10 requirements/tools.in -o $(TOOLS)
-	$(LOCK) $(UPGRADE) --python-version 3.10 setup.py --extra xla --extra tpu --extra dev -c $(TOOLS) -o $(DEV)
+	$(LOCK) $(UPGRADE) --python-version 3.10 setup.py --extra xla --extra dev -c $(TOOLS) -o $(DEV)
 	$(LOCK) $(UPGRADE) --python-version 3.10 setup.py --extra test requirements/xla28.in -c $(TOOLS) -o $(XLA28)
 	$(LOCK) $(UPGRADE) --python-version 3.11 setup.py $(TORCHTPU_NEEDS) -c $(TOOLS) -o $(TORCHTPU)
 
@@ -85,7 +89,7 @@ done
 endef
 
 lock-check: $(AT_LEAST_DEMO)
-	$(call check-lock,$(DEV),--extra $(XLA) --extra dev)
+	$(call check-lock,$(DEV),--extra xla --extra dev)
 	$(call check-lock,$(XLA28),--extra test requirements/xla28.in)
 	$(call check-lock,$(TORCHTPU),$(TORCHTPU_NEEDS))
 
@@ -104,10 +108,15 @@ lock-check: $(AT_LEAST_DEMO)
 	$(INSTALL) -c $(XLA28) --python .venv-xla28/bin/python -r requirements/xla28.in -e ".[test]"
 	touch $@
 
+# Colab has Python 3.13. If it is not installed, micromamba takes it from conda-forge.
+.venv-torchtpu/pyvenv.cfg:
+	python3.13 -m venv .venv-torchtpu 2>/dev/null || { \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-python313" -c conda-forge python=3.13 \
+		&& .venv-python313/bin/python -m venv .venv-torchtpu; }
+
 # This lock is the list to install, since TorchTPU would otherwise bring libtpu.
 # pip, so that torch is taken from where pip is set up to find it.
-.venv-torchtpu/installed: setup.py $(TOOLS) $(TORCHTPU) $(wildcard tests/rig/*.py tests/rig/*.c)
-	$(call venv,.venv-torchtpu)
+.venv-torchtpu/installed: setup.py $(TOOLS) $(TORCHTPU) $(wildcard tests/rig/*.py tests/rig/*.c) | .venv-torchtpu/pyvenv.cfg
 	.venv-torchtpu/bin/python -m pip install --quiet --no-compile --no-deps -r $(TORCHTPU) -e .
 	.venv-torchtpu/bin/python tests/rig/install.py
 	touch $@
