@@ -80,7 +80,7 @@ def test_the_last_step_is_logged_too():
 )
 def test_why_a_run_finishes(state, asked, expected):
     config = Eval(every_steps=1, best="eval/loss", patience=2)
-    assert policy.finish(config, state, Requests(stop=asked, finish=asked)) == expected
+    assert policy.finish_reason(config, state, Requests(stop=asked, finish=asked)) == expected
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_the_best_eval_and_patience(mode, values, closing, best_step, waited):
     config, progress = Eval(best="eval/x", mode=mode), Progress()
     for step, value in enumerate(values, 1):
         progress.eval_pending = step != closing
-        progress = policy.after_eval(config, progress, step, {"eval/x": value})
+        progress = policy.progress_after_eval(config, progress, step, {"eval/x": value})
     assert (progress.best.step, progress.evals_since_best) == (best_step, waited)
     assert progress.evaluated_step == len(values) and not progress.eval_pending
 
@@ -136,13 +136,13 @@ def test_the_best_eval_and_patience(mode, values, closing, best_step, waited):
 def test_what_makes_a_finished_run_go_on(finished, patience, unfinished, lengthened, stays):
     config = Eval(every_steps=1, best="eval/loss", patience=patience)
     saved = Progress(finished=finished, best=best(1), evals_since_best=2)
-    progress = policy.after_resume(config, saved, unfinished, lengthened)
+    progress = policy.progress_after_resume(config, saved, unfinished, lengthened)
     assert progress.finished == (finished if stays else None)
 
 
 def test_a_best_by_another_metric_is_forgotten():
     saved = Progress(best=best(1, metric="eval/other_loss"), evals_since_best=2)
-    progress = policy.after_resume(Eval(best="eval/loss"), saved, True, False)
+    progress = policy.progress_after_resume(Eval(best="eval/loss"), saved, True, False)
     assert (progress.best, progress.evals_since_best) == (None, 0)
 
 

@@ -32,35 +32,36 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
     """Train until the run finishes or is stopped. With `yields`, the caller sees each step."""
     config, state, control = launch.config, launch.state, launch.control
     stop = False
-    may_step = state.step == 0  # a resume first does what the last launch owes, such as an eval
+    # After a resume and after a yield, one pass takes no step: it is for evals and requests.
+    takes_step = state.step == 0
     while True:
-        step = launch.next_step() if may_step else None  # on XLA, through MpDeviceLoader
+        step = launch.next_step() if takes_step else None  # on XLA, through MpDeviceLoader
         if step:
-            with launch.reporter.step(step), launch.stepper.step(), launch.feed.explaining():
-                launch.update.run(step.micro_batches)  # Engine.update, or its replayed graph
+            with launch.step_scope(step):
+                launch.step_runner.run(step.micro_batches)  # Engine.update, or its replayed graph
                 step_scheduler(state.scheduler, state.scheduled_steps + 1)
                 state.advance(step.cursor)  # the step count and the data position, at once
                 launch.after_step()  # the hook, and then the sync at which XLA runs the step
             if policy.log_is_due(config.log, state):
-                launch.log()  # waits for the device
+                launch.log_step()  # waits for the device, and raises if a loss was not finite
             if launch.eval_feeds and policy.is_due(config.eval, state):
                 state.progress.eval_pending = True
 
-        launch.check()  # for a save that has failed, or a loss that is not finite
+        launch.check()  # raises if a save in the background has failed
         if state.progress.eval_pending:
-            launch.evaluate()
+            launch.run_eval()
         requests = launch.agree()  # on saving and stopping: one answer on all ranks
-        state.progress.finished = policy.finish(config.eval, state, requests)
+        state.progress.finished = policy.finish_reason(config.eval, state, requests)
         if state.progress.finished:
-            launch.log()  # the last step is logged and scored, however the run ends
+            launch.log_step()  # the last step is logged and scored, however the run ends
             if launch.eval_feeds and state.progress.evaluated_step != state.step:
-                launch.evaluate()
+                launch.run_eval()
         stop = stop or requests.stop or bool(state.progress.finished)
         if policy.should_save(config.checkpoint, state, requests, launch.checkpointer.is_saved):
             launch.save()  # every rank joins, and the files are written in the background
-            stop = stop or control.interrupted()  # this save will do for a signal too
+            stop = stop or control.interrupted()  # a signal during this save needs no second one
 
-        may_step = not (step and yields)  # the caller's requests are handled before the next step
+        takes_step = not (step and yields)
         if step and yields:
             try:
                 with launch.in_caller():
@@ -118,11 +119,14 @@ class Engine:
             launch.load()
         else:
             with launch.training():
-                next(loop(launch, yields=False), None)
+                list(loop(launch, yields=False))  # runs to the end, and yields nothing
         return self.state
 
     def steps(self) -> Generator[State]:
-        """Like `fit`, but yields the state after each step, with that step's eval and save."""
+        """Like `fit`, but yields the state after each step, and after that step's eval and save.
+
+        So the caller may look and make requests, but should change state only in `after_step`.
+        """
         if needs_processes(self.config):
             raise ConfigError(
                 "steps() cannot yield from other processes: use fit(), or start this script with "
@@ -135,13 +139,13 @@ class Engine:
     ) -> dict[str, Any]:
         """`fn(batch)`, by default `metrics`, for every example: what `summarize` would get.
 
-        It loads the checkpoint of `step`, as `evaluate` does, or before `fit` the last one. Every
-        rank must call it.
+        With `step`, it loads that checkpoint. Otherwise it uses the current weights, or the latest
+        checkpoint's if nothing is built yet. Every rank must call it.
         """
         return self._tpuloop.predict(dataset, fn, step)
 
     def evaluate(self, step: int | str = "latest") -> dict[str, Any]:
-        """Score a checkpoint on the eval sets, in place of any state. run_dir does not change.
+        """Load a checkpoint into `self.state`, and score it. Nothing is written to run_dir.
 
         `step` is "latest", "best", a number, or "init" for the weights before any training.
         """
@@ -166,15 +170,15 @@ class Engine:
         return build.scheduler_from_config(self.config, optimizer)
 
     def setup(self) -> None:
-        """Build the rest, as attributes of the engine, which are saved. The restore comes next."""
+        """Make extra state as attributes, which are saved. A launch calls it before restoring."""
 
     # Hooks that train
 
     def loss(self, batch: Any) -> Loss:
-        """A scalar mean, or {"loss": mean, "weight": what it is a mean over, other scalars}."""
+        """A scalar mean, or {"loss": mean, "weight": its count of tokens, other scalars}."""
         if not self._tpuloop.is_built:  # outside a run, as in a unit test
             return defaults.loss(self.state.model, batch)
-        return defaults.loss(self.state.model, batch, self._tpuloop.stepper.note_scored)
+        return defaults.loss(self.state.model, batch, self._tpuloop.stepper.record_label_mask)
 
     def update(self, batches: Sequence[Any]) -> None:
         """One whole step, from its micro-batches."""
@@ -186,7 +190,7 @@ class Engine:
         """Sees the step's true gradients: reduced, averaged and unscaled, but not yet clipped."""
 
     def after_step(self) -> None:
-        """Plain Python at every step. `state.step` is already raised."""
+        """Called after the scheduler's step, and never compiled. `state.step` counts this step."""
 
     def metrics(self, batch: Any) -> Mapping[str, Any]:
         """For an eval batch: {name: a value or a row for each example}."""
@@ -231,7 +235,7 @@ class Engine:
         self._tpuloop.backend.sync(self.state.tensors)
 
     def log(self, **values: Any) -> None:
-        """Add scalars to this step's row, if it has one, as means over its micro-batches."""
+        """Log scalars, averaged over micro-batches, if this step is logged. Only during a step."""
         self._tpuloop.stepper.log(values)
 
     def request_save(self) -> None:

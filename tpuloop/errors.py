@@ -49,6 +49,10 @@ def on_all_ranks(error: Exception) -> Exception:
     return error
 
 
+def is_on_all_ranks(error: Exception) -> bool:
+    return "on_all_ranks" in vars(error)
+
+
 def error_with_status(status: int, text: str) -> Error:
     """The reverse of `describe`, for an error in another process."""
     return ConfigError(text) if status == ConfigError.status else Error(text)

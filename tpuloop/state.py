@@ -1,4 +1,4 @@
-"""The one owner of everything that changes in a run. What is in it is saved."""
+"""A run's counters and its tracked objects. training/entries.py chooses what of it is saved."""
 
 import collections
 import contextlib
@@ -26,6 +26,7 @@ ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed
 STREAM = "data.train"  # the name under which a stream's position is tracked
 SKIP_NORMS = "train.skip"  # and that of the recent gradient norms
 STEP_HOOKS = "update", "loss", "before_optimizer_step"  # those of an engine that a step calls
+HOOKS = *STEP_HOOKS, "after_step", "metrics", "summarize"  # all that run during training
 _RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
 
 
@@ -65,7 +66,7 @@ class Progress(pydantic.BaseModel):
     evals_since_best: int = 0
     eval_set: list[float] = []  # a fingerprint of the data that these scores are of
     eval_sets: dict[str, list[float]] = {}  # in its place, if the sets have names
-    # The latest step's row, which is None until it is read:
+    # The latest step's row: None until it is read from the device, and empty once it is logged.
     unlogged: dict[str, pydantic.StrictInt | float] | None = {}
     skipped: int = 0  # steps, up to the latest that was read
     recent_skips: list[int] = []
@@ -80,7 +81,7 @@ class State:
     optimizer: Optimizer
 
     def __init__(self) -> None:
-        self.step = 0  # optimizer steps taken
+        self.step = 0  # steps completed, skipped ones too
         self.total_steps = 0  # 0 until the data is built
         self.cursor = Cursor()
         self.epoch_before = 0  # before the latest step
@@ -98,7 +99,7 @@ class State:
         self.per_rank: set[str] = set()
         self.placed: list[nn.Module] = []  # on the device, whether or not they are tracked
         self.ignored: set[str] = set()  # the engine's attributes that are not saved
-        self.left_out: list[str] = []  # the frozen weights that are still as they were built
+        self.unsaved_frozen: list[str] = []  # the frozen weights that are still as they were built
 
         # How the job was built, for a resume to compare itself with:
         self.arguments: dict[str, Any] = {}  # of optimizers and schedulers

@@ -17,8 +17,8 @@ _FLAGS = ("maximize", "amsgrad", "nesterov", "decoupled_weight_decay", "weight_d
 _ONE = torch.ones((), device="cpu")
 
 
-def unsupported(optimizers: Iterable[Optimizer], own_hooks: Collection[Any] = ()) -> str | None:
-    """`own_hooks` are hooks on all optimizers that need not run."""
+def unsupported(optimizers: Iterable[Optimizer], loop_hooks: Collection[Any] = ()) -> str | None:
+    """`loop_hooks` are hooks on all optimizers that need not run."""
     for optimizer in optimizers:
         kind = type(optimizer)
         if kind not in (Adam, AdamW, SGD):
@@ -26,7 +26,7 @@ def unsupported(optimizers: Iterable[Optimizer], own_hooks: Collection[Any] = ()
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return "its optimizer has hooks"
         hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
-        if any(hook not in own_hooks for hook in hooks):
+        if any(hook not in loop_hooks for hook in hooks):
             return "there is a hook on all optimizers"
         if not _is_torchs(optimizer.step):
             return "its optimizer's step() has been wrapped or replaced"

@@ -29,10 +29,10 @@ class History:
     def __init__(self) -> None:
         self._digest, self._size = xxhash.xxh3_64(), 0
 
-    def restore(self, checkpoint: Checkpoint, is_own: bool) -> bytes:
+    def restore(self, checkpoint: Checkpoint, is_from_run_dir: bool) -> bytes:
         """All of a checkpoint's rows."""
         earlier, is_stored = _earlier(checkpoint)
-        if is_own and is_stored:
+        if is_from_run_dir and is_stored:
             self._digest, self._size = xxhash.xxh3_64(earlier), len(earlier)
         return earlier + checkpoint.metrics()
 
@@ -50,7 +50,7 @@ class History:
 
 
 def rows_of(checkpoint: Checkpoint) -> bytes:
-    return History().restore(checkpoint, is_own=False)
+    return History().restore(checkpoint, is_from_run_dir=False)
 
 
 def problem_of(checkpoint: Checkpoint) -> str | None:

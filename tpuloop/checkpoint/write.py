@@ -102,7 +102,7 @@ class Writer:
     def is_busy(self) -> bool:
         return self._thread.is_alive()
 
-    def wait(self, unless: Callable[[], object] = bool) -> None:
+    def wait(self, unless: Callable[[], object] = lambda: False) -> None:
         while self.is_busy() and not unless():
             self._thread.join(0.1)
         if self.error is not None:

@@ -260,7 +260,7 @@ class Feed:
             else:
                 warn_once(note.text)
 
-    def explaining(self) -> AbstractContextManager[None]:
+    def annotating_errors(self) -> AbstractContextManager[None]:
         """Around code that takes the latest batch: if that was odd, an error says so first."""
         return NO_CONTEXT if self._odd_batch is None else self._blaming_batch()
 

@@ -34,7 +34,7 @@ from tpuloop.data.seeding import search_data
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT, STOP_SIGNALS, die_with_parent
 from tpuloop.search import Found, Guard, Search, roots
-from tpuloop.state import STEP_HOOKS, Cursor, State
+from tpuloop.state import HOOKS, Cursor, State
 from tpuloop.values import Packed
 
 _FOLDER = "/dev/shm"
@@ -46,7 +46,6 @@ _TOO_MUCH_WAITING = 0.25  # of the time
 _MOST = 16
 _BATCHES_HELD = 4  # in shared memory, for each worker
 MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
-_HOOKS = *STEP_HOOKS, "after_step", "metrics", "summarize"
 _SLOWEST_LOOK_S, _SLOW_LOOKS = 0.1, 3  # beyond the time to make a batch, and so many in a row
 
 
@@ -307,7 +306,7 @@ def search_hooks(engine: Any) -> Search:
             or values.is_users(module)
         )
 
-    return Search(roots({"self": engine}), _HOOKS, by_name, skip=lambda v: isinstance(v, State))
+    return Search(roots({"self": engine}), HOOKS, by_name, skip=lambda v: isinstance(v, State))
 
 
 def tracked_by(data: dict[str, Any], state: State) -> dict[str, Any]:

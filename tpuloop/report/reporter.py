@@ -83,7 +83,7 @@ class Reporter:
             say(line)
 
     @contextlib.contextmanager
-    def step(self, step: Step) -> Iterator[None]:
+    def step_scope(self, step: Step) -> Iterator[None]:
         """Goes around each step."""
         state = self._state
         if self._steps == 0:

@@ -53,8 +53,8 @@ class Checkpointer:
         self._history = History()
         self.check_can_save()
 
-    def begin(self, restored: Checkpoint | None, is_own: bool) -> None:
-        """`is_own` says that the restored checkpoint is in run_dir, and not in resume_from."""
+    def begin(self, restored: Checkpoint | None, is_from_run_dir: bool) -> None:
+        """After the restore, once the run folder is this launch's."""
         self._settings = settings(self._config)  # as they are now: a hook may change params
         if self._backend.group.rank == 0:
             self._folder.storage.replace(CONFIG, dump_yaml(self._settings).encode())
@@ -63,12 +63,12 @@ class Checkpointer:
         if restored is None:
             return
         self.latest, self.writer.write_s = restored.url, restored.manifest.write_s
-        self.saved = restored.manifest if is_own else None
+        self.saved = restored.manifest if is_from_run_dir else None
         for account, seconds in restored.manifest.seconds.items():
             self._state.seconds[account] += seconds
         if self._backend.group.rank == 0:
             with restored.storage.watched(self._watchdog.beat_all):
-                self._state.history[:] = self._history.restore(restored, is_own)
+                self._state.history[:] = self._history.restore(restored, is_from_run_dir)
 
     def save(
         self,

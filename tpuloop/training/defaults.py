@@ -19,9 +19,11 @@ _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)  # the types that 
 
 
 def loss(
-    model: nn.Module, batch: Any, note_scored: Callable[[Tensor, Tensor], None] = lambda *_: None
+    model: nn.Module,
+    batch: Any,
+    record_label_mask: Callable[[Tensor, Tensor], None] = lambda *_: None,
 ) -> Loss:
-    """With one label a sample this is a bare tensor, and `note_scored` is told which count."""
+    """With one label a sample this is a bare mean, and `record_label_mask` learns which count."""
     if isinstance(batch, Mapping):
         mean, given = _own_loss(model(**batch)), batch.get("labels")
     else:
@@ -32,7 +34,7 @@ def loss(
     scored = (_targets(model, given) if isinstance(batch, Mapping) else given) != UNSCORED
     if given.dim() > 1 and given.dtype is torch.int64:
         return {"loss": mean, "weight": scored.sum()}
-    note_scored(mean, scored.flatten())
+    record_label_mask(mean, scored.flatten())
     return mean
 
 

@@ -75,7 +75,9 @@ def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
         if isinstance(obj, WarmupDecay):
             about["rates"] = obj.get_lr()  # the optimizer has others if a hook has set them
         if name == "model" and not with_frozen:
-            about["frozen"] = {key: state.checksums[key] for key in state.left_out if key in saved}
+            about["frozen"] = {
+                key: state.checksums[key] for key in state.unsaved_frozen if key in saved
+            }
             for key in about["frozen"]:
                 del saved[key]
         on_host = _host_test(obj, saved, device_type)

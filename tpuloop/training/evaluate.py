@@ -43,7 +43,7 @@ class Evaluator:
         self.batch: EvalBatch | None = None  # while one is scored
 
     def score_sets(
-        self, feeds: Mapping[str | None, Feed], interrupted: Callable[[], bool] = bool
+        self, feeds: Mapping[str | None, Feed], interrupted: Callable[[], bool] = lambda: False
     ) -> dict[str, Any] | None:
         """A row of metrics.jsonl, or None if it was interrupted."""
         row: dict[str, Any] = {}
@@ -69,7 +69,7 @@ class Evaluator:
 
     def predict(self, feed: Feed, fn: Callable[[Any], Any] | None) -> Values:
         with self._eval_mode(None):
-            return self._collect(feed, fn, bool)
+            return self._collect(feed, fn, lambda: False)
 
     @contextlib.contextmanager
     def _eval_mode(self, name: str | None) -> Iterator[None]:
@@ -127,7 +127,7 @@ class Evaluator:
         try:
             with (
                 self._backend.autocast(),
-                feed.explaining(),
+                feed.annotating_errors(),
                 layout.quick_reads() if is_own else NO_CONTEXT,
             ):
                 result = fn(batch.contents)
@@ -265,7 +265,7 @@ class EvalSets:
         if not any(name is None or str(self._best).startswith(f"eval/{name}/") for name in new):
             progress.evaluated_step = None
             return [f"  New or changed eval sets: {some(new)}."]
-        state.progress, state.metrics = policy.after_new_eval_set(progress), {}
+        state.progress, state.metrics = policy.progress_after_new_eval_set(progress), {}
         forget_best(state.scheduler)
         return ["  The eval set has changed, so the best score and patience start afresh."]
 

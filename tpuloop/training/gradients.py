@@ -39,9 +39,11 @@ class _Agreement(NamedTuple):
 class Gradients:
     """A round is some backward passes, and then optimizer steps. A GAN's update has two."""
 
-    def __init__(self, state: State, layout: Layout, config: Train, has_own_update: bool) -> None:
+    def __init__(
+        self, state: State, layout: Layout, config: Train, has_custom_update: bool
+    ) -> None:
         self._state, self._layout, self._accumulate = state, layout, config.accumulate
-        self._device, self._has_own_update = layout.device.torch_device, has_own_update
+        self._device, self._has_custom_update = layout.device.torch_device, has_custom_update
         self._is_split = config.accumulate > 1 or layout.replicas > 1
         self.scaler = (
             torch.amp.GradScaler(layout.device.type) if config.precision == "fp16" else None
@@ -67,7 +69,7 @@ class Gradients:
         if self.losses and (self.losses[0].weight is None) != (record.weight is None):
             raise Error(_MIXED)
         self.losses.append(record)
-        self.warn_of_foreign()
+        self.warn_if_modified()
         factor, scaler = self._factor(record), self.scaler
         if record.weight is None and self._accumulate > 1:
             loss = loss / self._accumulate
@@ -91,7 +93,7 @@ class Gradients:
         """What a loss's gradients are multiplied by, if anything. A step's only loss needs none."""
         if record.weight is None:
             return record.share if self._is_split else None
-        return record.weight if self._is_split or self._has_own_update else None
+        return record.weight if self._is_split or self._has_custom_update else None
 
     def _is_weighted(self) -> bool:
         return any(self._factor(record) is not None for record in self.losses)
@@ -114,7 +116,7 @@ class Gradients:
             self._copies.pop(parameter, None)
 
     def end_update(self) -> None:
-        if self._has_own_update and self._layout.replicas > 1:
+        if self._has_custom_update and self._layout.replicas > 1:
             self._meet(None)
         self._end_round()
 
@@ -146,7 +148,7 @@ class Gradients:
             agreed, used = self._agree(optimizer, wants_finish=False)
             if not agreed.wants_finish:
                 return agreed
-            self.reopen()  # another rank has made more backward passes than this one
+            self.resume_accumulation()  # another rank has made more backward passes than this one
             self._finish_all(agreed, used)
 
     def _agree(
@@ -181,8 +183,11 @@ class Gradients:
         else:
             self._versions = self._current_versions()
 
-    def reopen(self) -> None:
-        """Before a backward pass. A mean over the ranks may stay, since its own mean is equal."""
+    def resume_accumulation(self) -> None:
+        """Before a backward pass: undo the finishing, so that more gradients can be added.
+
+        The all-reduce can stay, because averaging equal values changes nothing.
+        """
         if self.has_stepped or (self._finished and self._are_cleared()):
             self._end_round()
         unedited = {p: raw for p, (raw, _) in self._copies.items() if self._is_unedited(p)}
@@ -196,9 +201,9 @@ class Gradients:
             self._versions = self._current_versions()
         self._finished, self._divisors, self._copies = {}, {}, {}
 
-    def warn_of_foreign(self) -> None:
-        """Of gradients that something else has added to an unfinished sum."""
-        is_open = self._has_own_update and not self._finished
+    def warn_if_modified(self) -> None:
+        """Warn if something other than `backward` has changed gradients that are not finished."""
+        is_open = self._has_custom_update and not self._finished
         if (
             is_open
             and (self.scaler or self._is_weighted())

@@ -1,4 +1,4 @@
-"""One launch of an engine: its parts, how they start and end, and the phases of its loop."""
+"""The parts of an engine's current launch: how they start and end, and the phases of the loop."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from tpuloop.data.seeding import Purpose
 from tpuloop.data.workers import explaining_shared_memory
 from tpuloop.distributed.control import Control, Requests, stopped_by
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, Error
+from tpuloop.errors import ConfigError, Error, is_on_all_ranks
 from tpuloop.process import say
 from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 class Launch:
-    """An engine keeps one. Each `fit`, `steps` or `evaluate` gives it new parts."""
+    """An engine keeps one for good. Each `fit`, `steps` or `evaluate` builds its parts afresh."""
 
     config: Config
     state: State
@@ -46,7 +46,7 @@ class Launch:
     evaluator: Evaluator
     feed: Feed
     stepper: Stepper
-    update: Any  # the stepper, or what train.compile has put in its place
+    step_runner: Any  # the stepper, or with train.compile a device's wrapper of it
     checkpointer: Checkpointer
     reporter: Reporter
 
@@ -70,26 +70,32 @@ class Launch:
     def next_step(self) -> Step | None:
         try:
             step = self.feed.next_step()
-        except Exception as error:  # a sample that cannot be read need cost no step
-            if self.state.step > self._first_step and self._save_before(error):
+        except Exception as error:  # save the completed steps before a data error ends the run
+            if self.state.step > self._first_step and self._save_if_all_ranks_failed(error):
                 say(f"Saving step {self.state.step}, since the data has failed.")
             raise
         if step is None:  # a stream's last epoch is over
             self.state.progress.finished = "length"
         return step
 
+    @contextlib.contextmanager
+    def step_scope(self, step: Step) -> Iterator[None]:
+        with (
+            self.reporter.step_scope(step),
+            self.stepper.step_scope(),
+            self.feed.annotating_errors(),
+        ):
+            yield
+
     def after_step(self) -> None:
         if overrides(self.engine, "after_step"):
             if policy.is_due(self.config.checkpoint, self.state):
-                self.update.confirm()  # before the hook changes what the step has read
-            self.backend.seed(Purpose.AFTER_STEP, self.state.step)
-            with self._modes.recording():
-                self.engine.after_step()
-            self._after_user_code()
-        elif self.update.needs_sync:
+                self.step_runner.verify_replay()  # for the coming save, before the hook can change its inputs
+            self._call_hook(self.engine.after_step, Purpose.AFTER_STEP)
+        elif self.step_runner.needs_sync:
             self.backend.sync()
 
-    def log(self) -> None:
+    def log_step(self) -> None:
         if values := self._read_step():
             self.reporter.train(values)
             self.state.progress.unlogged = {}
@@ -100,9 +106,9 @@ class Launch:
         if self._is_first_step and self.state.step > self._first_step:
             self._is_first_step = False
             self.checkpointer.check_can_save()  # hooks have now had a chance to change the state
-        self.stepper.catch_up(self.update.needs_sync)
+        self.stepper.drain_losses(self.step_runner.needs_sync)
 
-    def evaluate(self) -> None:
+    def run_eval(self) -> None:
         """Run the periodic eval if one is pending, or else the closing one."""
         config, state = self.config.eval, self.state
         periodic = state.progress.eval_pending
@@ -110,11 +116,11 @@ class Launch:
             with self.reporter.evaluating():
                 metrics = self.evaluator.score_sets(self.eval_feeds, self.control.interrupted)
             self._after_user_code()
-            if metrics is None:  # a signal cut it short, so the next launch owes it
+            if metrics is None:  # a signal cut it short, so the next launch runs it again
                 return
-            state.progress = policy.after_eval(config, state.progress, state.step, metrics)
+            state.progress = policy.progress_after_eval(config, state.progress, state.step, metrics)
         except Exception as error:
-            self._save_before(error)
+            self._save_if_all_ranks_failed(error)
             raise
         state.metrics = metrics
         self._eval_sets.mark(state.progress)
@@ -126,13 +132,13 @@ class Launch:
         if (
             self._modes.parts and self._modes.update()
         ):  # a hook may have unfrozen a part of the model
-            self.update.after_user_code()
+            self.step_runner.after_user_code()
         self.watchdog.phase(Phase.AGREEING)
         return self.control.agree()
 
     def save(self) -> None:
         self._read_step()  # refuses any step so far whose loss was not finite, logged or not
-        self.update.confirm()
+        self.step_runner.verify_replay()
         self.reporter.count_compiles("training")
         next_batch = functools.partial(self.feed.next_checksums, self._early_exit is not None)
         self.checkpointer.save(next_batch, self.reporter.flush, self.control.heard)
@@ -162,18 +168,25 @@ class Launch:
             self.state.progress.unlogged = self.stepper.read()
         return self.state.progress.unlogged
 
-    def _save_before(self, error: Exception) -> bool:
+    def _save_if_all_ranks_failed(self, error: Exception) -> bool:
         """Save the steps so far, if all ranks have this error. Returns whether it did."""
-        if saves := hasattr(error, "on_all_ranks") and not self.checkpointer.is_saved():
+        if saves := is_on_all_ranks(error) and not self.checkpointer.is_saved():
             self.save()
         return saves
+
+    def _call_hook(self, hook: Callable[[], object], purpose: Purpose) -> None:
+        """For a hook between steps. It needs a seed of its own, and a place in state.HOOKS."""
+        self.backend.seed(purpose, self.state.step)
+        with self._modes.recording():
+            hook()
+        self._after_user_code()
 
     def _after_user_code(self) -> None:
         self.state.refresh()
         self.checkpointer.structure.check()
         if not self.backend.device.is_idle():
             self.backend.sync(self.state.tensors)
-        self.update.after_user_code()
+        self.step_runner.after_user_code()
 
     # Starting and ending
 
@@ -216,7 +229,7 @@ class Launch:
     def _begin(self, lease: Lease, trackers: list[Any], yields: bool) -> None:
         """Once the run folder is this launch's."""
         config, state, backend, resumer = self.config, self.state, self.backend, self.resumer
-        self.checkpointer.begin(resumer.checkpoint, resumer.is_own)
+        self.checkpointer.begin(resumer.checkpoint, resumer.is_from_run_dir)
         notes = [*resumer.describe(), *self._eval_sets.follow(state), *self._modes.begin()]
         state.progress.eval_pending &= bool(self.eval_feeds)
         self._first_step, self._is_first_step = state.step, True
@@ -229,7 +242,7 @@ class Launch:
 
             self._early_exit = EarlyExit(state, backend.group, lease.token)
         compiles = config.train.compile
-        self.update = backend.device.compile(self.stepper, state) if compiles else self.stepper
+        self.step_runner = backend.device.compile(self.stepper, state) if compiles else self.stepper
         self.control.restart_save_timer()  # start-up does not count
 
     def generator(self, loop: Callable[["Launch", bool], Generator[State]]) -> Generator[State]:
@@ -341,7 +354,7 @@ class Launch:
         if fn is None:  # a function of the user's gets batches as they are collated
             build.adapt_to_model(feed, self.engine)
         feed.finish_building()
-        # `fn` may hold the State that fit() returned, and means the one that is scored.
+        # `load` has made a new State. Alias the old one to it, in case `fn` holds that one.
         own, earlier.__dict__ = vars(earlier), vars(self.state)
         try:
             with self.watchdog:

@@ -32,7 +32,7 @@ def log_is_due(config: Log, state: State) -> bool:
     return state.step % config.every_steps == 0 or state.step == state.total_steps
 
 
-def finish(config: Eval, state: State, requests: Requests) -> Finish | None:
+def finish_reason(config: Eval, state: State, requests: Requests) -> Finish | None:
     """Why the run is over for good, if it is."""
     progress = state.progress
     if progress.finished is not None:
@@ -56,7 +56,9 @@ def should_save(
     return requests.save or (wanted and not is_saved())
 
 
-def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, Any]) -> Progress:
+def progress_after_eval(
+    config: Eval, before: Progress, step: int, metrics: Mapping[str, Any]
+) -> Progress:
     """The progress once an eval has given `metrics`. Only a periodic eval moves patience."""
     texts = {name: value for name, value in metrics.items() if isinstance(value, str)}
     lists = {name: value for name, value in metrics.items() if isinstance(value, list)}
@@ -84,7 +86,9 @@ def after_eval(config: Eval, before: Progress, step: int, metrics: Mapping[str, 
     return progress
 
 
-def after_resume(config: Eval, saved: Progress, unfinished: bool, lengthened: bool) -> Progress:
+def progress_after_resume(
+    config: Eval, saved: Progress, unfinished: bool, lengthened: bool
+) -> Progress:
     """A checkpoint's progress, under today's settings."""
     progress = saved.model_copy(deep=True)
     judged = progress.best or progress.periodic_best
@@ -102,7 +106,7 @@ def after_resume(config: Eval, saved: Progress, unfinished: bool, lengthened: bo
     return progress
 
 
-def after_new_eval_set(before: Progress) -> Progress:
+def progress_after_new_eval_set(before: Progress) -> Progress:
     """Nothing has been scored on it yet, and patience that ran out on the old one is back."""
     finished = None if before.finished == "patience" else before.finished
     kept = "eval_pending", "unlogged", "skipped", "recent_skips", "unscored", "schedule_start"

@@ -37,9 +37,7 @@ _AT_ONCE = 2**21  # values are read together, for each of the storage's streams
 
 
 class Restore:
-    """Making one reads and verifies the checkpoint on all ranks, and may put the weights in place.
-    `apply` loads the rest.
-    """
+    """First `read_and_verify`, which may find damage, and then `apply`. All ranks take part."""
 
     def __init__(
         self,
@@ -53,7 +51,7 @@ class Restore:
         """`replanned` says that the run's length or the scheduler's settings are new."""
         self._checkpoint, self._tensors = checkpoint, checkpoint.manifest.tensors
         self._state, self._objects = state, {ATTRIBUTES: attributes, **state.entries()}
-        self._backend, self._layout, group = backend, backend.layout, backend.group
+        self._backend, self._layout = backend, backend.layout
         self._trees, self._replanned = self._choose_trees(training), replanned
         self._matches: dict[str, OptimizerMatch] = {}
         self._places: dict[str, dict[str, _Placement]] = {}
@@ -61,8 +59,13 @@ class Restore:
             planned = dict(self._plan(name, checkpoint.outline(tree)))
             self._places[name] = {key: planned.get(key, _HOST) for key in checkpoint.keys(tree)}
 
-        # Each rank reads what it needs, and then verifies its share of what no rank needed.
-        self._streamed = self._stream_weights() if self._may_stream() else {}
+    def read_and_verify(self) -> None:
+        """Each rank reads what it needs, and verifies its share of the rest.
+
+        The model's weights go straight into it if they can. All else waits for `apply`.
+        """
+        checkpoint, group = self._checkpoint, self._backend.group
+        self._streamed = self._stream_weights() if self._begin_loading_in_place() else {}
         self._parts = group.all_or_none(lambda: {name: self._read(name) for name in self._trees})
         verified = set().union(*group.all_gather(checkpoint.verified))
         rest = [piece for piece in checkpoint.manifest.pieces() if piece not in verified]
@@ -157,8 +160,11 @@ class Restore:
     def _like(self, tensor: Tensor) -> _Placement:
         return _Placement(on_device=True, like=tensor if self._layout.is_sharded(tensor) else None)
 
-    def _may_stream(self) -> bool:
-        """Whether any other checkpoint would mend the weights, should this one prove damaged."""
+    def _begin_loading_in_place(self) -> bool:
+        """Decide whether weights may load straight into the model, and record that in State.
+
+        That is safe only if an earlier checkpoint would overwrite them all, should this be damaged.
+        """
         state, leaves_out = self._state, bool(self._checkpoint.about("model").get("frozen"))
         if leaves_out and state.weights_are_overwritten:
             raise CheckpointError(
@@ -244,7 +250,7 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
     state.step, state.differences = saved.step, list(saved.differences)
     state.cursor.samples = saved.samples
     state.cursor.stream_epoch = state.epoch_before = saved.epoch
-    state.progress = policy.after_resume(
+    state.progress = policy.progress_after_resume(
         config,
         saved.progress,
         unfinished=saved.step < state.total_steps,

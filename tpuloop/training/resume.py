@@ -33,7 +33,7 @@ _SCHEDULED += ["betas", "momentum", "base_momentum", "max_momentum"]  # which so
 
 
 class Resumer:
-    """It only reads, until `claim`."""
+    """It writes nothing to run_dir until `claim`."""
 
     def __init__(self, config: Config, state: State, backend: Backend, watchdog: Watchdog) -> None:
         self._config, self._state, self._backend = config, state, backend
@@ -66,20 +66,20 @@ class Resumer:
         return Candidates(folder, listing.committed, self._group) if listing.has_saved else None
 
     @property
-    def is_own(self) -> bool:
+    def is_from_run_dir(self) -> bool:
         """Whether the checkpoints are run_dir's."""
         return self._candidates is not None and self._candidates.folder is self.folder
 
     @property
     def _resets(self) -> Collection[str]:
-        """They hold only for the launch that begins a branch."""
-        return [] if self.is_own else self._config.resume_reset
+        """`resume_reset` applies only when the checkpoint is from `resume_from`."""
+        return [] if self.is_from_run_dir else self._config.resume_reset
 
     def newest(self) -> Checkpoint | None:
         """The checkpoint that `restore` will load, unless its tensors prove damaged."""
         if (candidates := self._candidates) is None:
             return None
-        if self.is_own:
+        if self.is_from_run_dir:
             self._check_all_see(lambda: self.folder.listing().committed == candidates.names)
         checkpoint = candidates.newest()
         _apply_resets(checkpoint.manifest, self._resets)
@@ -133,29 +133,30 @@ class Resumer:
                 change.key.startswith(("scheduler.", "params.")) for change in self._review.changes
             )
             with checkpoint.storage.watched(self._watchdog.beat_all):
-                return Restore(checkpoint, state, attributes, backend, training, replanned)
+                restore = Restore(checkpoint, state, attributes, backend, training, replanned)
+                restore.read_and_verify()
+            return restore
 
         self.checkpoint, restore = self._candidates.read_newest(read)
         for name, why in self._candidates.damaged.items():
-            fate = "set aside" if self.is_own and training else "skipped"
+            fate = "set aside" if self.is_from_run_dir and training else "skipped"
             warn_once(f"{self._candidates.folder.url_of(name)} is damaged, and is {fate}: {why}")
         with _keeping_rates(state) if "scheduler" in resets else NO_CONTEXT:
             restore.apply()
-        restore_counters(state, self.checkpoint.manifest, config.eval, self.is_own)
+        restore_counters(state, self.checkpoint.manifest, config.eval, self.is_from_run_dir)
         for warning in self._review.warnings:
             warn_once(warning)
 
     def claim(self, lease: Lease, attributes: Attributes) -> None:
-        """Take the run folder over from earlier launches."""
+        """Take the run folder over. It restores again if another launch has saved meanwhile."""
         lease.acquire(self._group)
         self._check_all_see(lease.is_visible)
-        # Until now an earlier launch was free to save, so look once more.
-        before = self._candidates.names if self._candidates and self.is_own else None
+        before = self._candidates.names if self._candidates and self.is_from_run_dir else None
         listing = self._list(self.folder.listing)
         if listing.has_saved and before != listing.committed:
             self._candidates = Candidates(self.folder, listing.committed, self._group)
             self.restore(attributes)
-        if self._group.rank == 0 and self._candidates and self.is_own:
+        if self._group.rank == 0 and self._candidates and self.is_from_run_dir:
             lease.set_aside(self._candidates.damaged)
 
     def _list(self, look: Callable[[], Listing]) -> Listing:
@@ -209,7 +210,7 @@ class Resumer:
         return ranks[self._group.rank % len(ranks)] if ranks else {}
 
     def explain(self, error: Exception) -> None:
-        """For an error in the first step. A restored flag may stand for a file that is not open."""
+        """Add a note to an error in the first step, which a restored attribute may have caused."""
         if names := self._restored_attributes():
             note = (
                 f"This was the first step after a resume, which restored {some(names, 20)}. If "

@@ -65,14 +65,14 @@ class Skipper:
 
     @contextlib.contextmanager
     def guarding(
-        self, buffers: list[Tensor] | None, selects: bool, facts: Mapping[str, Any]
+        self, buffers: list[Tensor] | None, skips_on_device: bool, facts: Mapping[str, Any]
     ) -> Iterator[None]:
-        """Puts the buffers back after a skipped update. If it `selects`, the device does that."""
+        """Puts the buffers back after a skipped update. `skips_on_device` reads no flag."""
         buffers = self.copy_buffers() if buffers is None else buffers
         self.goes_ahead = None
         yield
         goes_ahead, self.goes_ahead = self.goes_ahead, None
-        if selects and goes_ahead is not None:
+        if skips_on_device and goes_ahead is not None:
             self._restore_buffers(buffers, goes_ahead)
         elif facts.get("skipped"):
             self._restore_buffers(buffers)

@@ -44,7 +44,7 @@ class Stepper:
     """Calls the engine's `update`, which calls `backward` and `optimizer_step` here.
 
     With `train.compile`, a device wraps it in an object that has the same `run`, `needs_sync`,
-    `after_user_code` and `confirm`.
+    `after_user_code` and `verify_replay`.
     """
 
     needs_sync = True  # whether `run` leaves traced work behind
@@ -64,9 +64,9 @@ class Stepper:
             config.accumulate,
             config.clip_norm,
         )
-        self.has_own_update = overrides(engine, "update")
-        self.own_hooks = [self._before_any_step] * self.has_own_update  # on all optimizers
-        self.gradients = Gradients(self.state, self.layout, config, self.has_own_update)
+        self.has_custom_update = overrides(engine, "update")
+        self.loop_hooks = [self._before_any_step] if self.has_custom_update else []
+        self.gradients = Gradients(self.state, self.layout, config, self.has_custom_update)
         self.scalars = Scalars([], {}, {})  # of the latest step
         self.skipper: Skipper | None = None
         if config.skip:
@@ -78,14 +78,14 @@ class Stepper:
         self._step, self._is_open = 0, False  # the count when the latest step began
         self._batches: _MicroBatches | None = None  # during an update
         self._logs_for = WHOLE_STEP  # the micro-batch to which a logged value belongs
-        self._scored: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
+        self._label_masks: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
         self._is_our_step = False
         # A compiler's replacement for `optimizer.step()`, and what else that does:
         self._step_optimizer: Callable[[Optimizer], None] | None = None
-        self._clips = self._selects = False
+        self._clips = self._skips_on_device = False
 
     @contextlib.contextmanager
-    def step(self) -> Iterator[None]:
+    def step_scope(self) -> Iterator[None]:
         """Goes around the update, the scheduler and `after_step`."""
         self._watchdog.phase(Phase.STEP)
         rate = self.state.optimizer.param_groups[0].get("lr", math.nan)
@@ -109,35 +109,37 @@ class Stepper:
             with self.skippable():
                 (update or self.update)(self.micro_batches(batches, self.seed_micro_batch))
 
-        with register_optimizer_step_pre_hook(*self.own_hooks) if self.own_hooks else NO_CONTEXT:
+        with register_optimizer_step_pre_hook(*self.loop_hooks) if self.loop_hooks else NO_CONTEXT:
             self.compute(work, step_optimizer)
 
     def after_user_code(self) -> None:
         """A replayed step looks for changes here. This one runs the hooks afresh each time."""
 
-    def confirm(self) -> None:
+    def verify_replay(self) -> None:
         """A replayed step checks itself here, before a save. This one has nothing to check."""
 
     # What the engine's hooks call
 
     def backward(self, result: Loss) -> None:
         gradients = self.gradients
-        gradients.reopen()
+        gradients.resume_accumulation()
         loss, record = split_loss(result, gradients.round)
-        means = [loss] if loss in self._scored else list(self._scored)  # or it is made of them
-        scored = [self._scored.pop(mean) for mean in means]
+        means = (
+            [loss] if loss in self._label_masks else list(self._label_masks)
+        )  # or it is made of them
+        scored = [self._label_masks.pop(mean) for mean in means]
         if record.weight is None and scored:
             record = record._replace(share=gradients.share(scored))
         self.scalars.losses.append(record)
         with self._backend.autocast(enabled=False):
             gradients.backward(loss, record)
-            if self.has_own_update and self._batches:
+            if self.has_custom_update and self._batches:
                 gradients.after_micro_batch(self._batches.is_at_end)
 
     def optimizer_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self.state.optimizers.values():
             raise Error("this optimizer's state would not be saved: state.track() it in setup()")
-        self.gradients.warn_of_foreign()
+        self.gradients.warn_if_modified()
         self._logs_for = WHOLE_STEP
         with self._backend.autocast(enabled=False):
             self.gradients.finish_for(optimizer)
@@ -159,10 +161,10 @@ class Stepper:
         for name, value in values.items():
             self.scalars.logged.setdefault(name, {})[self._logs_for] = scalar(name, value)
 
-    def note_scored(self, mean: Tensor, scored: Tensor) -> None:
+    def record_label_mask(self, mean: Tensor, scored: Tensor) -> None:
         """The default loss is a bare mean. This says which labels of its batch it is a mean of."""
         if self._is_open and torch.is_grad_enabled():
-            self._scored[mean] = scored
+            self._label_masks[mean] = scored
 
     # Reading the step's numbers
 
@@ -176,8 +178,8 @@ class Stepper:
         values |= {k: v for k, v in (scalars[0].facts | counts).items() if k not in values}
         return {f"train/{name}": value for name, value in values.items()}
 
-    def catch_up(self, syncs: bool) -> None:
-        """Read, if logs are so rare that the steps' scalars pile up. XLA's syncs look at each."""
+    def drain_losses(self, syncs: bool) -> None:
+        """Bound the unread scalars when logs are rare, since each one slows XLA's syncs."""
         if len(self._monitor.unread) >= (100 if syncs else 1000):
             self.read()
 
@@ -192,18 +194,18 @@ class Stepper:
         self,
         work: Callable[[], Any],
         step_optimizer: Callable[[Optimizer], None] | None = None,
-        selects: bool = False,
+        skips_on_device: bool = False,
     ) -> Any:
         """Do `work` under autocast, with fresh scalars, and then clear the gradients.
 
-        `step_optimizer` replaces `optimizer.step()` meanwhile. If it `selects`, it gets a step that
-        is to be skipped too, and has the device keep the old values.
+        `step_optimizer` replaces `optimizer.step()` meanwhile. With `skips_on_device`, it is
+        called for a skipped step too, and has the device keep the old values.
         """
         self.scalars, self.gradients.round, self._logs_for = Scalars([], {}, {}), 0, 0
-        self._step_optimizer, self._selects = step_optimizer, selects
+        self._step_optimizer, self._skips_on_device = step_optimizer, skips_on_device
         with self._backend.autocast():
             result = work()
-        self._step_optimizer, self._scored, self._batches = None, {}, None
+        self._step_optimizer, self._label_masks, self._batches = None, {}, None
         self._logs_for = WHOLE_STEP
         self.gradients.end_update()
         if self.layout.replicas > 1:
@@ -234,7 +236,7 @@ class Stepper:
         """Goes around an update. If that is skipped, the buffers become those given, or as now."""
         if not self.skipper:
             return NO_CONTEXT
-        return self.skipper.guarding(buffers, self._selects, self.scalars.facts)
+        return self.skipper.guarding(buffers, self._skips_on_device, self.scalars.facts)
 
     def note_norm(self, optimizer: Optimizer, norm: Tensor) -> None:
         suffix = "" if optimizer is self.state.optimizer else f"_{self.state.name_of(optimizer)}"
@@ -267,8 +269,8 @@ class Stepper:
             norms += [self.layout.grad_norm(parameters_of(each)) for each in others]
         goes_ahead = self.skipper.judge(self.state.name_of(optimizer), norms, self.gradients.losses)
         facts, read = self.scalars.facts, self._backend.device.read_flag
-        facts["skipped"] = (~goes_ahead).float() if self._selects else not read(goes_ahead)
-        return not self._selects and facts["skipped"]
+        facts["skipped"] = (~goes_ahead).float() if self._skips_on_device else not read(goes_ahead)
+        return not self._skips_on_device and facts["skipped"]
 
     def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
         """A call of torch's own `optimizer.step()` in `update` gets true, clipped gradients too."""

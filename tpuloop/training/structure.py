@@ -100,7 +100,7 @@ class FrozenWeights:
     def __init__(self, state: State, backend: Backend) -> None:
         self._state, self._backend = state, backend
         parameters = dict(state.model.named_parameters(remove_duplicate=False))
-        state.left_out = [
+        state.unsaved_frozen = [
             name
             for name in state.checksums
             if not getattr(parameters.get(name), "requires_grad", 1)
@@ -109,11 +109,13 @@ class FrozenWeights:
 
     def keep_changed(self) -> None:
         """Once a weight has changed on any rank, every later checkpoint holds it."""
-        names = self._state.left_out
+        names = self._state.unsaved_frozen
         if names:
             now = self._fingerprints()
             changed = self._backend.group.all_max([now.get(n) != self._built[n] for n in names])
-            self._state.left_out = [n for n, flag in zip(names, changed, strict=True) if not flag]
+            self._state.unsaved_frozen = [
+                n for n, flag in zip(names, changed, strict=True) if not flag
+            ]
 
     @torch.no_grad()
     def _fingerprints(self) -> dict[str, object]:
@@ -121,7 +123,7 @@ class FrozenWeights:
         parameters = dict(self._state.model.named_parameters(remove_duplicate=False))
         frozen = {
             name: local_values(parameters[name]).detach()
-            for name in self._state.left_out
+            for name in self._state.unsaved_frozen
             if name in parameters and not parameters[name].requires_grad
         }
         if self._backend.device.type == "cpu" or not frozen:

@@ -30,7 +30,7 @@ class CompiledUpdate:
         self._stepper, self._device = stepper, device
         self._clip_and_update = torch.compile(_clip_and_update, **_OPTIONS)
         # Shards need a collective for their norm. A user's update may look at clipped gradients.
-        self._clips = not (stepper.has_own_update or stepper.layout.shards or stepper.skipper)
+        self._clips = not (stepper.has_custom_update or stepper.layout.shards or stepper.skipper)
         self._loss: Callable[[Any], Any] | None = None
         if why := _why_not_the_loss(stepper, state):
             say(f"train.compile: the model is compiled, but not the loss, because {why}.")
@@ -54,7 +54,7 @@ class CompiledUpdate:
     def after_user_code(self) -> None:
         """Dynamo's guards notice what hooks have changed."""
 
-    def confirm(self) -> None:
+    def verify_replay(self) -> None:
         """The guards have confirmed every step."""
 
     def _update(self, batches: Sequence[Any]) -> None:
@@ -67,7 +67,7 @@ class CompiledUpdate:
     def _step_optimizer(self, optimizer: Optimizer) -> None:
         max_norm = self._stepper.clip_norm if self._clips else None
         parameters = parameters_of(optimizer)
-        if why := unsupported([optimizer], self._stepper.own_hooks):
+        if why := unsupported([optimizer], self._stepper.loop_hooks):
             say_once(f"train.compile: the optimizer is not compiled, because {why}.")
             if max_norm:
                 self._stepper.note_norm(optimizer, nn.utils.clip_grad_norm_(parameters, max_norm))
@@ -117,7 +117,7 @@ def _is_object(found: Found) -> bool:
 
 def _why_not_the_loss(stepper: Stepper, state: State) -> str | None:
     """Dynamo would compile all of the model again for each new value of a Python number."""
-    if stepper.has_own_update:
+    if stepper.has_custom_update:
         return "the engine has its own update()"
     if stepper.layout.shards:
         return "it is sharded"

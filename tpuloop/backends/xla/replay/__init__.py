@@ -43,7 +43,7 @@ def replayed(
         warn_once(
             _TRACED.format("it runs in one process for each chip, and only SPMD can be replayed")
         )
-    elif stepper.has_own_update and stepper.accumulate > 1:
+    elif stepper.has_custom_update and stepper.accumulate > 1:
         warn_once(_TRACED.format(_OWN_UPDATE))
     else:
         return ReplayedUpdate(stepper, state, device, hosts, outside)
@@ -92,7 +92,7 @@ class ReplayedUpdate:
         self._user_code_ran = True
         self._cache.mark_stale()
 
-    def confirm(self) -> None:
+    def verify_replay(self) -> None:
         self._after_scheduler()
         self._cache.confirm()
         if self._user_code_ran:  # a launch that resumes from here would trace the next step too
@@ -209,7 +209,7 @@ class ReplayedUpdate:
                     stepped.append((number, tuple(step(coming[number], numbers[number]))))
 
             with stepper.dry_run() if dry_run else contextlib.nullcontext():
-                result = stepper.compute(lambda: body(batch), step_optimizer, selects=True)
+                result = stepper.compute(lambda: body(batch), step_optimizer, skips_on_device=True)
                 results = pack((stepper.scalars, result))
                 del stepper.scalars  # or its tensors would look like ones that the step has kept
             return results.tensors, (results.outline, stepped)
