@@ -155,10 +155,8 @@ class Feed:
         try:
             self.options.group.raise_together("the data", own)
         except Exception:
-            self._may_look_ahead, self.expected = (
-                False,
-                {},
-            )  # no checkpoint should expect this batch
+            # No checkpoint should expect this batch.
+            self._may_look_ahead, self.expected = False, {}
             for obj, saved in kept:
                 obj.load_state_dict(saved)
             raise

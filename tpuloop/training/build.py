@@ -251,9 +251,8 @@ def check_schedule_length(state: State) -> None:
     if end and end.step < (state.known_steps or 0):
         ending = f"the scheduler's {end.argument} ends at step {end.step}"
         problem = f"{ending}, but the run has {state.total_steps}"
-        if any(
-            isinstance(each, OneCycleLR) for each in schedule.schedulers_in(state.scheduler)
-        ):  # which would raise
+        schedulers = schedule.schedulers_in(state.scheduler)
+        if any(isinstance(each, OneCycleLR) for each in schedulers):  # which would raise
             raise ConfigError(problem)
         warn_once(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
 

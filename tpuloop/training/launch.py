@@ -90,7 +90,7 @@ class Launch:
     def after_step(self) -> None:
         if overrides(self.engine, "after_step"):
             if policy.is_due(self.config.checkpoint, self.state):
-                self.step_runner.verify_replay()  # for the coming save, before the hook can change its inputs
+                self.step_runner.verify_replay()  # for the save, before the hook changes anything
             self._call_hook(self.engine.after_step, Purpose.AFTER_STEP)
         elif self.step_runner.needs_sync:
             self.backend.sync()
@@ -129,9 +129,7 @@ class Launch:
         self.reporter.eval(metrics)
 
     def agree(self) -> Requests:
-        if (
-            self._modes.parts and self._modes.update()
-        ):  # a hook may have unfrozen a part of the model
+        if self._modes.parts and self._modes.update():  # a hook has unfrozen a part
             self.step_runner.after_user_code()
         self.watchdog.phase(Phase.AGREEING)
         return self.control.agree()
@@ -313,10 +311,8 @@ class Launch:
         for each in feeds:
             each.finish_building()
         attributes.finish_building()
-        self._attributes, self._eval_sets = (
-            attributes,
-            EvalSets(self.eval_feeds, self.config.eval.best),
-        )
+        self._attributes = attributes
+        self._eval_sets = EvalSets(self.eval_feeds, self.config.eval.best)
         return attributes
 
     # Scoring without training
