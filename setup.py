@@ -20,7 +20,10 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10",
     packages=find_packages(include=["tpuloop*"]),
-    package_data={"tpuloop": ["py.typed"], "tpuloop.cli": ["starter/*.yaml", "starter/*.py"]},
+    package_data={
+        "tpuloop": ["py.typed"],
+        "tpuloop.cli": ["starter/*.yaml", "starter/*.py", "starter/chat/*"],
+    },
     entry_points={"console_scripts": ["tpuloop = tpuloop.cli:main"]},
     install_requires=[
         "torch>=2.8",
@@ -32,6 +35,7 @@ setup(
         "tqdm>=4.66",
         "xxhash>=3",
         "cloudpickle>=3",
+        "filelock",
     ],
     extras_require={
         "xla": [f"{pin}; {HAS_XLA_WHEEL}" for pin in [*XLA_TORCH, "torch_xla==2.9.0"]],
@@ -39,7 +43,8 @@ setup(
         # torch_xla's own `tpu` extra pins libtpu 0.0.21, which has no wheel for Python 3.13.
         "tpu": [*XLA_TORCH, "torch_xla==2.9.0", "libtpu>=0.0.21,<0.0.22", "tpu-info"],
         "torchtpu": ["torch==2.14.1", "torch_tpu>=0.2,<0.3"],
-        "examples": ["scikit-learn", "transformers>=5", "peft"],
+        "hf": ["transformers>=5", "peft", "ijson>=3.5", "pyarrow"],
+        "examples": ["scikit-learn", "tpuloop[hf]"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb>=0.19"],
         "plot": ["matplotlib>=3.7"],

@@ -10,6 +10,7 @@ __version__ = "0.3.0"
 
 _HOMES = {
     "Batches": "standalone",
+    "Chats": "hf.chats",
     "CheckpointError": "errors",
     "Checkpoints": "standalone",
     "ConfigError": "errors",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
     from tpuloop.errors import CheckpointError as CheckpointError
     from tpuloop.errors import ConfigError as ConfigError
     from tpuloop.errors import Error as Error
+    from tpuloop.hf.chats import Chats as Chats
     from tpuloop.schedule import WarmupDecay as WarmupDecay
     from tpuloop.standalone import Batches as Batches
     from tpuloop.standalone import Checkpoints as Checkpoints

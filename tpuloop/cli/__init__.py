@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import importlib
+import importlib.util
 import os
 import shlex
 import signal
@@ -21,7 +21,7 @@ from tpuloop.process import NO_CONTEXT, guarded_output, in_words, quick_imports,
 _COMMANDS = {
     "train": "Train what a config describes, or go on from its last checkpoint.",
     "eval": "Score a checkpoint on the config's eval sets. Nothing in the run changes.",
-    "init": "Write a starter config.yaml and its Python file, which train as they are.",
+    "init": "Write a starter config.yaml, and what it needs to train as it is.",
     "verify": "Check that your own job resumes bit for bit: run it straight, then with a kill, "
     "and compare.",
     "inspect": "List a run's checkpoints, and verify every byte of them. "
@@ -31,7 +31,7 @@ _COMMANDS = {
     "open them.",
     "plot": "Draw the curves of one or more runs, with their restarts marked.",
 }
-_STARTER, _FILES = Path(__file__).with_name("starter"), ("config.yaml", "my_job.py")
+_STARTER = Path(__file__).with_name("starter")
 _MODULES = {"rewind": "inspect", "plot": "inspect"}  # the others have their own, or are here
 
 
@@ -89,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     init.add_argument("folder", metavar="DIR", type=Path, help="it is made if it is not there")
+    init.add_argument("--chat", action="store_true", help="fine-tune a model on a file of chats")
 
     inspect.add_argument("location", metavar="RUN", help="a run folder, or one checkpoint")
     inspect.add_argument(
@@ -168,16 +169,19 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-def init(folder: Path) -> int:
-    folder = folder.expanduser()
-    if taken := [name for name in _FILES if (folder / name).exists()]:
+def init(folder: Path, chat: bool) -> int:
+    folder, source = folder.expanduser(), _STARTER / "chat" if chat else _STARTER
+    names = ["config.yaml", "chats.jsonl" if chat else "my_job.py"]
+    if taken := [name for name in names if (folder / name).exists()]:
         raise ConfigError(f"{folder} already has {' and '.join(taken)}. Nothing was written.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name in _FILES:
-            (folder / name).write_bytes((_STARTER / name).read_bytes())
+        for name in names:
+            (folder / name).write_bytes((source / name).read_bytes())
     except OSError as error:
         raise ConfigError(f"cannot write in {folder}: {error.strerror}") from None
-    print(f"Wrote {' and '.join(_FILES)}. To train:")
+    print(f"Wrote {' and '.join(names)}. To train:")
+    if chat and not all(map(importlib.util.find_spec, ["transformers", "peft"])):
+        print("  pip install transformers peft")
     print(f"  cd {shlex.quote(str(folder))} && python -m tpuloop.train config.yaml")
     return 0

@@ -16,7 +16,7 @@ from tpuloop.errors import BadArgument, some
 
 
 class Composed(Dataset[Any]):
-    """A dataset that is made of others, as a pack or a mixture is."""
+    """A dataset that describes itself, and may be made of others: Pack, Mix and Chats."""
 
     datasets: list[Any]
 
@@ -62,7 +62,7 @@ def indexed_length(name: str, dataset: Any) -> int:
 
 
 def parts_of(dataset: Any) -> Iterator[Composed]:
-    """The packs and mixtures in a dataset, the outermost first."""
+    """Those in a dataset, the outermost first."""
     if isinstance(dataset, Composed):
         yield dataset
     if isinstance(dataset, Subset):
@@ -70,6 +70,10 @@ def parts_of(dataset: Any) -> Iterator[Composed]:
     elif isinstance(dataset, Composed | ConcatDataset):
         for inner in dataset.datasets:
             yield from parts_of(inner)
+
+
+def chats_of(dataset: Any) -> list[Any]:
+    return [part for part in parts_of(dataset) if hasattr(part, "token_counts")]
 
 
 def packs_of(dataset: Any) -> list[Any]:

@@ -35,6 +35,8 @@ Collate = Callable[[list[Any]], Any]
 Padding = Literal["all", "pairs", "none"]
 
 UNSCORED = -100  # the label that torch and Transformers leave out of a loss
+# Fields that are 0 for the tokens that are not scored, as Transformers and TRL name them.
+LOSS_MASKS = "assistant_masks", "assistant_mask", "completion_mask", "loss_mask"
 _BLOCK = 4096  # positions worked out at once, since NumPy is slow on few
 
 
@@ -152,6 +154,10 @@ class Source:
             ):
                 self.notes.append(RANDOM_EVAL)
         return batch
+
+
+def loss_masks(sample: Mapping[str, Any]) -> list[Any]:
+    return [sample[name] for name in LOSS_MASKS if sample.get(name) is not None]
 
 
 def failure(what: str) -> DataError:

@@ -1,6 +1,7 @@
 """Pack documents into rows of one length. The plan is part of the checkpoint format."""
 
 import bisect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from tpuloop.data import Composed, indexed_length
-from tpuloop.data.batches import UNSCORED
+from tpuloop.data.batches import LOSS_MASKS, UNSCORED, loss_masks
 from tpuloop.errors import BadArgument
 
 Integers = NDArray[np.int64]
@@ -33,6 +34,13 @@ class Pack(Composed):
             raise BadArgument(f"Pack's length should be a whole number from 2 on, not {length!r}")
         self.dataset, self.datasets, self.length = dataset, [dataset], int(length)
         count = indexed_length("Pack's dataset", dataset)
+        if lengths is None and hasattr(dataset, "token_counts"):  # as Chats has
+            lengths = dataset.token_counts
+            if (longest := lengths.max()) > self.length:
+                raise BadArgument(
+                    f"Pack's length is {length:,}, so it would part an answer from its prompt in a "
+                    f"chat of {longest:,} tokens. Give Pack and Chats the same length."
+                )
         if lengths is None:
             indices = tqdm(range(count), "Measuring documents", delay=10, leave=False)
             lengths = [len(self._document(index)[0]) for index in indices]
@@ -56,21 +64,33 @@ class Pack(Composed):
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         index = range(len(self))[index]
         own = slice(*self._bounds[index : index + 2])
-        ids = torch.zeros(self.length, dtype=torch.int64)
+        pieces = zip(self._documents[own].tolist(), self._starts[own].tolist(), strict=True)
+        read = [self._read(number, slice(at, at + self.length)) for number, at in pieces]
+        return self.row(read, self.length)
+
+    @staticmethod
+    def row(documents: list[tuple[Tensor, Tensor]], length: int) -> dict[str, Tensor]:
+        """From each document's tokens and labels."""
+        ids = torch.zeros(length, dtype=torch.int64)
         labels, positions, used = ids + UNSCORED, ids.clone(), 0
-        for document, start in zip(self._documents[own], self._starts[own], strict=True):
-            tokens, targets = self._read(int(document), slice(start, start + self.length))
+        for tokens, targets in documents:
             end = used + len(tokens)
             ids[used:end], positions[used:end] = tokens, torch.arange(len(tokens))
             labels[used + 1 : end] = targets[1:]
             used = end
-        positions[used:] = torch.arange(self.length - used)  # the padding is a document of its own
+        positions[used:] = torch.arange(length - used)  # the padding is a document of its own
         return {"input_ids": ids, "labels": labels, "position_ids": positions}
 
     def __repr__(self) -> str:
-        filled = self._lengths.sum() / (len(self) * self.length)
         rows = f"{len(self):,} rows of {self.length:,} tokens"
-        return f"Pack: {len(self._lengths):,} documents in {rows}, {filled:.1%} filled"
+        return f"Pack: {len(self._lengths):,} documents in {rows}, {self.filled:.1%} filled"
+
+    @property
+    def filled(self) -> float:
+        return float(self._lengths.sum() / (len(self) * self.length))
+
+    def longest_document(self) -> Tensor:
+        return self._read(int(self._lengths.argmax()))[0]
 
     def check_lengths(self) -> None:
         """Of a few documents. Each of the others is checked when it is read."""
@@ -79,15 +99,19 @@ class Pack(Composed):
 
     def _read(self, index: int, piece: slice = _WHOLE) -> tuple[Tensor, Tensor]:
         """Only the piece is converted, or a long document would be for each of its rows."""
-        tokens, labels = self._document(index, piece)
+        tokens, labels, masks = self._document(index, piece)
         if len(tokens) != self._lengths[index]:
             raise BadArgument(
                 f"Pack's lengths say that document {index} has {self._lengths[index]} tokens, but "
                 f"it has {len(tokens)}. A document must have the same length whenever it is read."
             )
-        return _as_tensor(tokens[piece]), _as_tensor(labels[piece])
+        scored = _as_tensor(labels[piece])
+        for mask in masks:
+            scored = scored.masked_fill(_as_tensor(mask[piece]) == 0, UNSCORED)
+        return _as_tensor(tokens[piece]), scored
 
-    def _document(self, index: int, piece: slice = _WHOLE) -> tuple[Any, Any]:
+    def _document(self, index: int, piece: slice = _WHOLE) -> tuple[Any, Any, list[Any]]:
+        """Its tokens, its labels, and the masks that say which of those are scored."""
         document = self.dataset[index]
         if not (isinstance(document, Mapping) and _is_flat(document.get("input_ids"))):
             problem = f"should be a mapping with one list of input_ids, not {document!r:.80}"
@@ -95,13 +119,27 @@ class Pack(Composed):
             problem = "should have one label for each token, unshifted, or no labels"
         elif 0 in document.get("attention_mask", ())[piece]:
             problem = "has padding, by its attention_mask: tokenize without any"
+        elif document.get("labels") is None and (unknown := _unknown_masks(document)):
+            problem = (
+                f"has {unknown[0]}, which Pack would drop. Give it labels, with -100 where unscored"
+            )
+        elif any(not _is_flat(m) or len(m) != len(labels) for m in loss_masks(document)):
+            problem = "should have one value for each token in its mask of what is scored"
         else:
-            return document["input_ids"], labels
+            return document["input_ids"], labels, loss_masks(document)
         raise BadArgument(f"Pack's document {index} {problem}")
 
 
 def _labels(document: Mapping[str, Any]) -> Any:
     return document["input_ids"] if document.get("labels") is None else document["labels"]
+
+
+def _unknown_masks(document: Mapping[str, Any]) -> list[str]:
+    """Fields that may say what is scored, in a way that is not known here."""
+    known = *LOSS_MASKS, "attention_mask", "special_tokens_mask"
+    names = (name for name, value in document.items() if name not in known and _is_flat(value))
+    for_tokens = (name for name in names if len(document[name]) == len(document["input_ids"]))
+    return [name for name in for_tokens if re.search("mask|label|weight", str(name))]
 
 
 def _is_flat(tokens: Any) -> bool:

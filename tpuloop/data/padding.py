@@ -4,9 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tpuloop.data.batches import collate
+from tpuloop.errors import BadArgument
 
 _TRANSFORMERS = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "labels": -100}
 
@@ -41,12 +43,7 @@ class PadCollate:
             for row, labels in zip(rows, sequences.pop("labels"), strict=True):
                 row["labels"] = labels
         longest = max((len(t) for each in sequences.values() for t in each), default=0)
-        length = next((length for length in self.lengths if length >= longest), None)
-        if length is None:
-            raise ValueError(
-                f"a sample has the length {longest}, and PadCollate's lengths end at "
-                f"{self.lengths[-1]}: truncate it, or add a length"
-            )
+        length = self.length_for(longest)
         for field, tensors in sequences.items():
             like = max(tensors, key=len)  # an empty list has no dtype of its own
             for row, tensor in zip(rows, tensors, strict=True):
@@ -54,6 +51,19 @@ class PadCollate:
                 row[field][: len(tensor)] = tensor.view(-1, *like.shape[1:])
         batch = collate(rows)
         return batch if isinstance(samples[0], Mapping) else tuple(batch.values())
+
+    def length_for(self, longest: int) -> int:
+        if longest > self.lengths[-1]:
+            raise BadArgument(
+                f"a sample has the length {longest}, and PadCollate's lengths end at "
+                f"{self.lengths[-1]}: truncate it, or add a length"
+            )
+        return next(length for length in self.lengths if length >= longest)
+
+    def filled(self, counts: np.ndarray) -> float:
+        """The share that is not padding, of batches whose samples have these lengths."""
+        places = np.searchsorted(self.lengths, counts.max(1))
+        return float(counts.mean() / np.take(self.lengths, places).mean())
 
     def without(self, field: Any) -> "PadCollate":
         """One that stacks `field` as it is."""

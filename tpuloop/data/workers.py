@@ -128,9 +128,8 @@ def _run_workers(
         generator=torch.Generator(),  # or DataLoader would draw from the global one
         multiprocessing_context=method,
     )
-    before = signal.pthread_sigmask(
-        signal.SIG_BLOCK, STOP_SIGNALS
-    )  # until workers can shrug them off
+    # Until workers can shrug them off.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         with starting:
             iterator: Any = iter(loader)

@@ -1,8 +1,10 @@
 """All that tpuloop changes in Transformers, so that its models suit a TPU."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+import sys
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, masking_uti
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tpuloop.backends.recompute import recompute
+from tpuloop.data.batches import UNSCORED
 from tpuloop.process import warn
 from tpuloop.values import tensors_in
 
@@ -19,6 +22,7 @@ TPUS = ("xla", "tpu")  # the types of device on which a read stalls the step
 _ALL_EXPERTS = "all_experts"
 BLOCK = 512  # positions
 _IN_BLOCKS = "tpuloop_sdpa"
+_balanced = threading.local()  # the batch that a mixture of experts is computing
 
 
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -98,6 +102,44 @@ def _all_experts(experts: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) 
     return (outputs * shares).sum(0).to(tokens.dtype)
 
 
+def balance_without_padding(model: Any) -> None:
+    """Without a mask, the experts' balancing loss counts padding, and uses an op that XLA lacks."""
+    home = sys.modules.get(type(model).forward.__module__)
+    balance = getattr(home, "load_balancing_loss_func", None)
+    if balance is None or not model.can_generate():
+        return
+    if not isinstance(balance, functools.partial):
+        vars(home)["load_balancing_loss_func"] = functools.partial(_balance, balance)
+    model.register_forward_pre_hook(_note_batch, with_kwargs=True)
+    model.register_forward_hook(_forget_batch, always_call=True)
+
+
+def _note_batch(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    padding = getattr(model.config, "pad_token_id", None) or 0
+    _balanced.batch = (
+        kwargs.get("input_ids", args[0] if args else None),
+        kwargs.get("labels"),
+        padding,
+    )
+
+
+def _forget_batch(*_: Any) -> None:
+    _balanced.batch = None
+
+
+def _balance(balance: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Padding is the run of unscored padding tokens at the end of a row."""
+    call = inspect.signature(balance).bind(*args, **kwargs)
+    ids, labels, padding = getattr(_balanced, "batch", None) or (None, None, 0)
+    if ids is not None and call.arguments.get("attention_mask") is None:
+        real = torch.ones_like(ids, dtype=torch.bool)
+        if labels is not None:
+            real = (labels != UNSCORED) | ((ids != 0) & (ids != padding))
+        places = torch.arange(ids.shape[1], device=ids.device)
+        call.arguments["attention_mask"] = places <= (real * places).amax(1, keepdim=True)
+    return balance(*call.args, **call.kwargs)
+
+
 def work_in_blocks(model: Any) -> None:
     """XLA has no fused attention, and would hold all scores of a layer, and all logits, at once."""
     patch_library()  # first, since the mask below is the patched one
@@ -166,13 +208,3 @@ def _causal_loss(logits: Any, labels: Tensor, vocab_size: int, **options: Any) -
 def _summed_loss(head: nn.Module, unscored: int, hidden: Tensor, targets: Tensor) -> Tensor:
     logits = head(hidden).float().flatten(0, 1)
     return F.cross_entropy(logits, targets.flatten(), ignore_index=unscored, reduction="sum")
-
-
-@contextlib.contextmanager
-def masks_using(name: str, function: Any) -> Iterator[None]:
-    original = getattr(masking_utils, name)
-    setattr(masking_utils, name, function)
-    try:
-        yield
-    finally:
-        setattr(masking_utils, name, original)

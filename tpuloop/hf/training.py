@@ -1,6 +1,5 @@
 """Make a Transformers model ready to train, and feed it rows as `datasets` gives them."""
 
-import contextlib
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tpuloop.backends.dry_run import DryRun, blank_copy
 from tpuloop.data import batches
 from tpuloop.data.batches import Collate
 from tpuloop.data.padding import PadCollate
@@ -16,13 +14,12 @@ from tpuloop.errors import Error
 from tpuloop.hf import is_unmodified, models_in, unwrapped
 from tpuloop.hf.patches import (
     TPUS,
+    balance_without_padding,
     checkpoint,
     fix_experts_shapes,
-    masks_using,
     patch_library,
     work_in_blocks,
 )
-from tpuloop.process import warn, warn_once
 
 
 def prepare(module: nn.Module, device_type: str) -> None:
@@ -30,6 +27,7 @@ def prepare(module: nn.Module, device_type: str) -> None:
     models = models_in(module)
     for model in models:
         model.register_forward_pre_hook(_check_inputs, with_kwargs=True)
+        balance_without_padding(model)
     if device_type not in TPUS or not models:
         return
     patch_library()
@@ -95,36 +93,6 @@ def turn_off_cache(module: nn.Module) -> None:
         model.recomputes_blocks = True
 
 
-def check_packing(model: nn.Module) -> None:
-    inner = unwrapped(model)
-    if inner is not None and is_unmodified(inner) and not _separates_documents(inner):
-        warn_once(
-            f"{type(model).__name__} does not keep documents apart by their position_ids, so "
-            "those in a row of tpuloop.Pack attend to each other. To avoid that, pad them."
-        )
-
-
-def _separates_documents(model: Any) -> bool:
-    """Whether its masks look for the places where `position_ids` start again."""
-    if "flash" in str(model.config._attn_implementation):  # these kernels look by themselves
-        return True
-    ids, uses = torch.zeros(1, 4, dtype=torch.int64, device="meta"), list[Any]()
-    try:
-        model = blank_copy(model)
-    except Exception as error:
-        warn(f"could not check whether the model keeps packed documents apart: {error}")
-        return True
-    with (
-        masks_using("find_packed_sequence_indices", lambda *_, **__: ids),
-        masks_using("packed_sequence_mask_function", uses.append),
-        contextlib.suppress(Exception),  # the masks come first, and nothing after them matters
-        torch.device("meta"),
-        DryRun(),
-    ):
-        model(input_ids=ids, position_ids=ids, use_cache=False)
-    return bool(uses)
-
-
 def adapt_collate(model: nn.Module, collate: Collate | None, keep_unused: bool) -> Collate | None:
     """`collate`, adapted to the arguments of the model's `forward`, if those are known."""
     inner = unwrapped(model)
@@ -150,6 +118,8 @@ class ModelInputs:
         self._outputs = getattr(model.config, "num_labels", None)
 
     def __call__(self, samples: list[Any]) -> Any:
+        if isinstance(samples[0], Mapping) and "labels" in samples[0]:
+            samples = list(map(_masked, samples))
         is_ours = self.collate is None or isinstance(self.collate, PadCollate)
         if is_ours and isinstance(samples[0], Mapping):
             samples = [self._row(sample) for sample in samples]
@@ -161,6 +131,8 @@ class ModelInputs:
         batch = self._join(samples)
         if not isinstance(batch, Mapping):
             return batch
+        if _is_transformers(self.collate):
+            _check_labels_are_kept(self.collate, samples, batch)
         batch = self._renamed({**batch, **texts} if texts and self._keep_unused else batch)
         if isinstance(names := batch.get("labels"), list) and isinstance(names[0], str):
             raise TypeError(
@@ -198,6 +170,32 @@ class ModelInputs:
         if labels.is_floating_point():
             return labels.float() if labels.dtype is torch.float64 else labels
         return labels if single and not several else labels.float()
+
+
+def _masked(sample: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The model takes no mask of what is scored, so that goes into the labels."""
+    if not (masks := batches.loss_masks(sample)):
+        return sample
+    labels = torch.as_tensor(sample["labels"])
+    for mask in masks:
+        labels = labels.masked_fill(torch.as_tensor(mask) == 0, batches.UNSCORED)
+    rest = {name: value for name, value in sample.items() if name not in batches.LOSS_MASKS}
+    return {**rest, "labels": labels.tolist() if isinstance(sample["labels"], list) else labels}
+
+
+def _check_labels_are_kept(collate: Any, samples: list[Any], batch: Mapping[str, Any]) -> None:
+    """Some collators make new labels from the tokens, and so would score the prompts."""
+    if getattr(collate, "mlm", True) or not all("labels" in sample for sample in samples):
+        return
+    labels = [torch.as_tensor(sample["labels"]) for sample in samples]
+    pairs = zip(labels, batch["labels"], strict=True)
+    if any(
+        (new[: len(old)][old == batches.UNSCORED] != batches.UNSCORED).any() for old, new in pairs
+    ):
+        raise TypeError(
+            f"{type(collate).__name__} replaces the samples' labels, and so scores tokens that "
+            "they leave out. Use tpuloop.PadCollate, or for packed rows no data.collate."
+        )
 
 
 def _is_transformers(collate: Any) -> bool:

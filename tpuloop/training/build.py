@@ -21,7 +21,7 @@ from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
-from tpuloop.data import length_of, packs_of
+from tpuloop.data import chats_of, length_of, packs_of
 from tpuloop.data.batches import Collate
 from tpuloop.data.feed import Feed, FeedOptions
 from tpuloop.data.padding import PadCollate
@@ -32,6 +32,7 @@ from tpuloop.errors import ConfigError, some
 from tpuloop.process import say, warn_once
 from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
+from tpuloop.training.evaluate import eval_mode
 from tpuloop.training.step import overrides
 from tpuloop.training.structure import Modes
 
@@ -116,8 +117,6 @@ class Builder:
             _recompute_blocks(model, setting, backend.device.type)
         self._load_and_place(model)
         model.train()
-        if (hf := _hf_support(model)) and any(packs_of(feed.dataset) for feed in feeds):
-            hf.check_packing(model)
         for feed in feeds:
             adapt_to_model(feed, self._engine)
         return self._modes
@@ -190,6 +189,20 @@ class Builder:
         backend.group.check_equal("what is tracked", sorted(state.entries()))
 
 
+def check_packing(engine: Any, feeds: list[Feed], backend: Backend) -> None:
+    """Only where it is known how the model is called: by the default loss, or as Transformers'."""
+    model = engine.state.model
+    is_known = bool((hf := _hf_support(model)) and hf.unwrapped(model) is not None)
+    if not is_known and (overrides(engine, "loss") or overrides(engine, "update")):
+        return
+    packed = {id(feed.collate): feed for feed in reversed(feeds) if packs_of(feed.dataset)}
+    for feed in packed.values():
+        from tpuloop.training.packing import check_apart
+
+        with eval_mode([model]):
+            check_apart(model, packs_of(feed.dataset)[0], feed, backend, any_length=is_known)
+
+
 def place(module: nn.Module, state: State, backend: Backend) -> None:
     if hf := _hf_support(module):
         hf.prepare(module, backend.device.type)
@@ -199,6 +212,8 @@ def place(module: nn.Module, state: State, backend: Backend) -> None:
 
 
 def open_feed(name: str, dataset: Any, collate: Collate | None, options: FeedOptions) -> Feed:
+    if isinstance(collate, PadCollate) and hasattr(dataset, "token_counts"):
+        collate.length_for(int(dataset.token_counts.max()))  # refuse now, and not in mid-run
     if length_of(name, dataset) is not None:
         return Feed(name, dataset, collate, options)
 
@@ -257,8 +272,10 @@ def check_schedule_length(state: State) -> None:
         warn_once(f"{problem}. It is stepped at every optimizer step, not at every epoch.")
 
 
-def collect_extras(engine: Any) -> dict[str, bytes]:
+def collect_extras(engine: Any, dataset: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
+        for chats in chats_of(dataset)[:1]:
+            chats.save_extras(Path(folder))
         engine.save_extras(Path(folder))
         if _hf_support(engine.state.model):
             from tpuloop.hf.configs import write_configs

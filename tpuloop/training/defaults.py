@@ -53,7 +53,7 @@ def _classify(model: nn.Module, batch: Any, hook: str) -> tuple[Tensor, Tensor]:
         )
     inputs, labels = batch
     output = model(inputs)
-    logits = output if isinstance(output, Tensor) else _field(output, "logits")
+    logits = output if isinstance(output, Tensor) else field(output, "logits")
     fits = isinstance(logits, Tensor) and logits.dim() > 1 and logits.shape[1] > 1
     if not fits or (labels.is_floating_point() and labels.shape != logits.shape):
         raise Error(
@@ -64,7 +64,7 @@ def _classify(model: nn.Module, batch: Any, hook: str) -> tuple[Tensor, Tensor]:
 
 
 def _own_loss(output: Any) -> Tensor:
-    mean = _field(output, "loss")
+    mean = field(output, "loss")
     if not isinstance(mean, Tensor):
         raise Error(
             "for mapping batches the model must return its own .loss. "
@@ -73,7 +73,7 @@ def _own_loss(output: Any) -> Tensor:
     return mean
 
 
-def _field(output: Any, name: str) -> Any:
+def field(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
@@ -110,7 +110,7 @@ def _own_metrics(model: nn.Module, batch: Mapping[str, Any], rows: int) -> dict[
     output, labels = model(**batch), _class_labels(batch.get("labels"))
     values = {"loss": _own_loss(output).float()}
     if labels is not None and labels.shape[:1] in [(rows,), (1,)]:  # a collator may join all rows
-        targets, logits = _targets(model, labels), _field(output, "logits")
+        targets, logits = _targets(model, labels), field(output, "logits")
         values["weight"] = _row_sums(targets != UNSCORED)
         if (
             isinstance(logits, Tensor)

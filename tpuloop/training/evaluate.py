@@ -6,12 +6,12 @@ import math
 import os
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tpuloop.backends.base import Backend
 from tpuloop.config.schema import settings
@@ -33,6 +33,19 @@ Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
 
 _LONGEST_LIST = 10_000  # numbers, in one value of a row
 _SAMPLES = 16
+
+
+@contextlib.contextmanager
+def eval_mode(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """A submodule that was left in eval mode on purpose must not come back in training mode."""
+    modes = [(inner, inner.training) for module in modules for inner in module.modules()]
+    for module in modules:
+        module.eval()
+    try:
+        yield
+    finally:
+        for inner, training in modes:  # outermost first, since train() also sets the children
+            inner.train(training)
 
 
 class Evaluator:
@@ -62,9 +75,8 @@ class Evaluator:
                 )
             metrics[f"{prefix}examples"] = examples
             self._backend.sync()
-            row |= self._backend.group.broadcast(
-                metrics
-            )  # so that all ranks judge the same numbers
+            # So that all ranks judge the same numbers.
+            row |= self._backend.group.broadcast(metrics)
         return row
 
     def predict(self, feed: Feed, fn: Callable[[Any], Any] | None) -> Values:
@@ -73,20 +85,14 @@ class Evaluator:
 
     @contextlib.contextmanager
     def _eval_mode(self, name: str | None) -> Iterator[None]:
-        """A submodule that was left in eval mode on purpose must not come back in training mode."""
-        modules = self._engine.state.modules()
-        modes = [(inner, inner.training) for module in modules for inner in module.modules()]
-        for module in modules:
-            module.eval()
         if name is not None:  # with a single set, a subclass may use `eval_name` for its own ends
             self._engine.eval_name = name
         try:
-            yield
+            with eval_mode(self._engine.state.modules()):
+                yield
         finally:
             if name is not None:
                 del self._engine.eval_name
-            for inner, training in modes:  # outermost first, since train() also sets the children
-                inner.train(training)
 
     def _collect(
         self, feed: Feed, fn: Callable[[Any], Any] | None, interrupted: Callable[[], bool]

@@ -202,10 +202,13 @@ class Launch:
             checkpointer = Checkpointer(config, state, backend, self.watchdog, lease, attributes)
             self.checkpointer = checkpointer
             self.resumer.restore(attributes)
+            if state.step == 0:
+                self.watchdog.phase(Phase.BUILDING, bounded=False)
+                build.check_packing(self.engine, [self.feed, *self.eval_feeds.values()], backend)
             build.check_schedule_length(state)
             with backend.layout.on_one_rank("save_extras"):
                 if backend.group.rank == 0:
-                    state.extras = build.collect_extras(self.engine)
+                    state.extras = build.collect_extras(self.engine, self.feed.dataset)
             trackers = build_trackers(config.log) if backend.group.rank == 0 else []
 
             self.resumer.claim(lease, attributes)

@@ -124,9 +124,8 @@ class Stepper:
         gradients = self.gradients
         gradients.resume_accumulation()
         loss, record = split_loss(result, gradients.round)
-        means = (
-            [loss] if loss in self._label_masks else list(self._label_masks)
-        )  # or it is made of them
+        # A loss that is not one of the default means is made of them.
+        means = [loss] if loss in self._label_masks else list(self._label_masks)
         scored = [self._label_masks.pop(mean) for mean in means]
         if record.weight is None and scored:
             record = record._replace(share=gradients.share(scored))

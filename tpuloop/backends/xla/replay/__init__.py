@@ -64,9 +64,8 @@ class ReplayedUpdate:
         self._cache = GraphCache(device.torch_device, hosts, self._effects, self._say_traced)
         self._sums: dict[Tensor, Tensor] = {}  # of gradients, over a step's micro-batches
         self._outside, self._has_warned = outside, False
-        self._skipper: Any = (
-            stepper.skipper
-        )  # with one, the graph selects the old values or the new
+        # With one, the graph selects the old values or the new.
+        self._skipper: Any = stepper.skipper
         self._user_code_ran = True  # since the last step
         self._scheduler_is_users = False
         self._tensors: list[Tensor] | None = None  # State's, until Python may have replaced one

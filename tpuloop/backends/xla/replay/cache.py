@@ -26,10 +26,11 @@ from tpuloop.errors import Error
 WARM_UP = 3  # steps whose traces must agree before a graph is trusted
 FIRST_GAP, LONGEST_GAP = 32, 4096  # steps between later traces; each gap is four times the last
 MOST_GRAPHS = 32
+# After so many changes, each within STABLE_STEPS steps, capturing does not pay.
 STABLE_STEPS, MOST_CHANGES = (
     8,
     3,
-)  # after so many changes, each within STABLE_STEPS steps, capturing does not pay
+)
 _CHANGING = "its Python numbers or its operations change from step to step"
 
 
