@@ -1,19 +1,22 @@
-# python sft.py params.data=chats.jsonl     (this file goes beside sft.py)
+# python sft.py     (this file goes beside sft.py)
 run_dir: runs/sft
 engine: sft.Sft
-init_from: hf://HuggingFaceTB/SmolLM2-135M-Instruct  # any chat model, on the hub or in a folder
+model:
+  _target_: peft.get_peft_model
+  model:
+    _target_: transformers.AutoModelForCausalLM.from_pretrained
+    _args_: [&name HuggingFaceTB/SmolLM2-135M-Instruct]  # any chat model, on the hub or in a folder
+    dtype: float32  # on a TPU or a GPU, bfloat16 halves the memory
+  peft_config: {_target_: peft.LoraConfig, task_type: CAUSAL_LM, r: 16, lora_alpha: 32, target_modules: all-linear}
 data:
-  batch_size: 8
+  train: &chats {_target_: tpuloop.Chats, source: chats.jsonl, tokenizer: *name, length: 2048, split: "train[:90%]"}
+  eval: {<<: *chats, split: "train[90%:]"}
   collate: {_target_: tpuloop.PadCollate, lengths: [128, 512, 2048]}  # each length compiles once
-optimizer: {_target_: torch.optim.AdamW, lr: 2e-4}  # about 2e-5 without LoRA
-scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 5}
-train: {epochs: 2, clip_norm: 1.0, precision: bf16, compile: auto, recompute: true}
-eval: {every_steps: 50}
+  batch_size: 8
+optimizer: {_target_: torch.optim.AdamW, lr: 2e-4}
+scheduler: {_target_: tpuloop.WarmupDecay, warmup_steps: 0.1}
+train: {epochs: 2, clip_norm: 1.0, recompute: true, compile: auto}  # on a TPU or a GPU, add precision: bf16
+parallel: {processes: auto}  # use all of the host's chips
+eval: {every_steps: 50, best: eval/loss}  # the best checkpoint is the one that is exported
 checkpoint: {frozen: false}  # the base is read again at each resume, and not saved
-params:
-  data: null              # a JSONL file of chats
-  held_out: 0.05          # the share at the end of the file that is only evaluated; it may be 0
-  lora: {r: 16, lora_alpha: 32, target_modules: all-linear}  # null trains all the weights
-  frozen_dtype: bfloat16  # of the base under LoRA
-  pack: false             # true fills rows of the longest length with several chats each
-  sample_tokens: 32
+params: {sample_tokens: 32}

@@ -4,6 +4,7 @@ import contextlib
 import io
 
 import peft
+import tokenizers
 import torch
 import transformers as tf
 from harness import config
@@ -58,6 +59,33 @@ FAMILIES = {
 def model(family, **settings):
     kind, sizes = FAMILIES[family]
     return kind(kind.config_class(**{**sizes, **settings}))
+
+
+PLAIN = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+def tokenizer(template=PLAIN):
+    """One token for each byte, and one for each role."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: n for n, c in enumerate(letters)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    made = tf.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<end>", pad_token="<pad>", chat_template=template
+    )
+    made.add_tokens(["<system>", "<user>", "<assistant>", "<tool>"], special_tokens=True)
+    return made
+
+
+def write_chat_model(folder="chat", family="llama"):
+    tokenizer().save_pretrained(folder)
+    torch.manual_seed(0)
+    model(family, vocab_size=262, num_hidden_layers=1, initializer_range=0.3).save_pretrained(
+        folder
+    )
 
 
 def lora(base, **settings):

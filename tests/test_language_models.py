@@ -1,16 +1,13 @@
 """A Transformers fine-tune from start to end, with a tiny GPT-2 that the test makes."""
 
 import json
-import os
-import re
 import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from harness import HF, ROOT, Child, assert_same_run, checkpoints, cli, fit, isolated, python, rows
+from harness import ROOT, checkpoints, cli, fit, isolated, python, rows
 
 import tpuloop
 from tpuloop.config.loader import load_config
@@ -119,138 +116,3 @@ def test_the_default_hooks_weigh_a_transformers_loss_by_its_scored_tokens():
     reported, expected = isolated(train, env=NO_XLA)
     assert reported == pytest.approx(expected, rel=1e-5)
     assert all("lora" in name for name in tpuloop.load("run")["model"])
-
-
-TEMPLATE = (
-    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
-SFT = (
-    "init_from=chat",
-    "params.data=chats.jsonl",
-    "params.held_out=0.25",
-    "params.sample_tokens=5",
-    "params.frozen_dtype=float32",
-    "params.lora={r: 2, target_modules: [q_proj, v_proj]}",
-    "data={batch_size: 4, workers: 0, collate: {_target_: tpuloop.PadCollate, lengths: [24]}}",
-    "train.precision=fp32",
-    "optimizer.lr=0.02",
-    "eval.every_steps=3",
-    "checkpoint.every_steps=3",
-    "log.every_steps=1",
-)
-
-
-def chat(number):
-    turns = [("user", f"{number}+é?"), ("assistant", str(number) * 2)]
-    return json.dumps({"messages": [{"role": r, "content": c} for r, c in turns]})
-
-
-def write_chat_model():
-    import hf_jobs
-    import transformers
-
-    write_pretrained()
-    tokenizer = transformers.AutoTokenizer.from_pretrained("tiny", chat_template=TEMPLATE)
-    tokenizer.save_pretrained("chat")
-    hf_jobs.model("llama", vocab_size=257, num_hidden_layers=1).save_pretrained("chat")
-
-
-@pytest.fixture
-def sft():
-    """Starts the example as a script, in a folder to which it was copied."""
-    isolated(write_chat_model, env=HF)
-    Path("chats.jsonl").write_text("\n".join(map(chat, range(16))))
-    for name in ("sft.py", "sft.yaml"):
-        shutil.copy(ROOT / "examples" / name, ".")
-
-    def start(*overrides, before=lambda: None):
-        def script():
-            before()
-            sys.argv[1:] = [*SFT, *overrides]
-            sys.path.insert(0, ".")
-            runpy.run_path("sft.py", run_name="__main__")
-
-        return Child(script, HF)
-
-    return start
-
-
-def held_out_loss(adapter):
-    """Of the answers alone, by Transformers and PEFT."""
-    import peft
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained("chat" if adapter else "run/export")
-    model = peft.PeftModel.from_pretrained(model, "run/export") if adapter else model
-    tokenizer = transformers.AutoTokenizer.from_pretrained("run/export")
-    losses = []
-    for number in range(12, 16):
-        prompt = tokenizer(f"u:{number}+é?<|endoftext|>a:")["input_ids"]
-        answer = tokenizer(f"{number}{number}<|endoftext|>")["input_ids"]
-        labels = torch.tensor([[-100] * len(prompt) + answer])
-        losses.append(model(torch.tensor([prompt + answer]), labels=labels).loss.item())
-    return sum(losses) / len(losses)
-
-
-@pytest.mark.xla
-def test_sft_on_xla_exports_an_adapter_and_compiles_its_sample_once(sft):
-    def count_compiles():
-
-        def sync(engine, sync=tpuloop.Engine.sync):
-            sync(engine)
-            from tpuloop.backends.xla import private
-
-            print("compiles", private.compiles())
-
-        tpuloop.Engine.sync = sync
-
-    result = sft("run_dir=run", "device=xla", before=count_compiles).wait().ok()
-    assert "warning" not in result.err and result.out.count("Sample: ") == 2
-    counts = re.findall(r"compiles (\d+)", result.out)
-    assert len(counts) == 10 and len(set(counts[1:5])) == len(set(counts[5:])) == 1
-    logged = rows(having="eval/loss")[-1]["eval/loss"]
-    assert isolated(held_out_loss, True, env=HF) == pytest.approx(logged, rel=1e-5)
-
-
-def test_sft_trains_all_weights_alike_from_an_untidy_file_and_after_a_kill(sft):
-    sft("run_dir=run", "params.lora=null").wait().ok()
-    logged = rows(having="eval/loss")[-1]["eval/loss"]
-    assert isolated(held_out_loss, False, env=HF) == pytest.approx(logged, rel=1e-5)
-
-    untidy = "\ufeff" + "\r\n\r\n".join(map(chat, range(16))) + "\r\n \r\n"
-    Path("chats.jsonl").write_bytes(untidy.encode())
-
-    def die_at_step_5():
-        tpuloop.State.advance = lambda state, cursor, advance=tpuloop.State.advance: (
-            os._exit(9) if state.step == 5 else advance(state, cursor)
-        )
-
-    killed = sft("run_dir=other", "params.lora=null", before=die_at_step_5).wait()
-    assert killed.code == 9
-    sft("run_dir=other", "params.lora=null").wait().ok()
-    assert_same_run("run", "other")
-
-
-def test_sft_scores_packed_chats_as_it_does_each_alone(sft):
-    result = sft("run_dir=run", "params.pack=true", "data.collate.lengths=[24,48]").wait().ok()
-    assert "Pack: 12 documents in 4 rows of 48 tokens" in result.out
-    logged = rows(having="eval/loss")[-1]["eval/loss"]
-    assert isolated(held_out_loss, True, env=HF) == pytest.approx(logged, rel=1e-5)
-
-
-def test_sft_names_the_line_of_a_bad_row(sft):
-    turn = {"role": "user", "content": "hi"}
-    bad_rows = {
-        '{"messages": [': "not JSON",
-        '{"text": "hi"}': "it should be",
-        json.dumps({"messages": [turn]}): "no turn with the role assistant",
-        chat(10**12): "do not fit",
-    }
-    for row, why in bad_rows.items():
-        Path("chats.jsonl").write_text(f"{chat(1)}\n\n{row}\n")
-        result = sft().wait()
-        assert result.code == 2 and re.match(f"error: chats.jsonl, line 3: .*{why}", result.err)
-    assert "params.pakc is not one of" in sft("params.pakc=true").wait().err
-    assert "should be a whole chat model" in sft("init_from=./nowhere").wait().err
-    assert not Path("runs/sft/checkpoints").exists()

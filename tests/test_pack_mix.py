@@ -8,7 +8,7 @@ import jobs
 import numpy as np
 import pytest
 import torch
-from harness import HF, assert_same_run, cli, fit, isolated, job, on_ranks, rows
+from harness import HF, assert_same_run, cli, fit, isolated, job, losses, on_ranks, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -164,7 +164,7 @@ TEXTS = {"model": {"_target_": "test_pack_mix.Model"}, "data__eval": None}
 def test_with_lengths_a_resume_reads_no_old_document():
     train = packed(400, lengths=[2 + n % 7 for n in range(400)])
     fit("train.steps=3", data__train=train, **TEXTS)
-    trained = set(Path("read").read_text().split()[64:])  # after the few that are checked
+    trained = set(Path("read").read_text().split()[65:])  # after the few that are checked
     Path("read").unlink()
     fit("train.steps=5", data__train=train, **TEXTS)
     again = Path("read").read_text().split()
@@ -220,18 +220,114 @@ def test_a_transformers_model_scores_packed_documents_as_it_does_each_alone(fami
     assert rows()[0]["train/loss"] == pytest.approx(together, rel=1e-5) and "warning" not in said
 
 
-def test_a_model_whose_documents_would_meet_gets_a_warning():
-    def train():
-        import contextlib
-        import io
-
+def test_a_job_whose_documents_would_meet_is_refused_before_its_first_step():
+    def attempts():
         import hf_jobs
         import transformers as tf
 
-        build = lambda: tf.BloomForCausalLM(tf.BloomConfig(vocab_size=50, hidden_size=16))  # noqa: E731
         data = Pack([{"input_ids": row["input_ids"]} for row in hf_jobs.rows("bert")], 20)
-        with contextlib.redirect_stderr(io.StringIO()) as err:
-            hf_jobs.fit(build, data)
-        return err.getvalue()
+        bloom = tf.BloomConfig(vocab_size=50, hidden_size=16)
+        hybrid = tf.Lfm2Config(
+            **hf_jobs.DECODER, layer_types=["conv", "full_attention"], initializer_range=0.1
+        )
+        llama, tokenizer = lambda: hf_jobs.model("llama"), hf_jobs.tokenizer()
+        for build, collate, why in [
+            (lambda: tf.BloomForCausalLM(bloom), None, "BloomForCausalLM pred"),
+            (lambda: tf.Lfm2ForCausalLM(hybrid), None, "Lfm2ForCausalLM predicts"),
+            (lambda: tf.Lfm2ForCausalLM(hybrid).bfloat16(), None, "Lfm2ForCausalLM predicts"),
+            (llama, tf.DataCollatorForSeq2Seq(tokenizer), "Remove data.collate"),
+            (llama, tf.DataCollatorWithFlattening(), "Remove data.collate"),
+            (Running, None, "Running predicts"),
+        ]:
+            node = collate and {"_target_": lambda collate=collate: collate}
+            with pytest.raises(tpuloop.ConfigError, match=why):
+                hf_jobs.fit(build, data, data__collate=node)
+            assert not Path("run/checkpoints").exists()
+        hf_jobs.fit(lambda: Running(leaks=False), data, run_dir="own")
+        hf_jobs.fit(lambda: hf_jobs.model("mixtral").bfloat16(), data, run_dir="experts")
 
-    assert "BloomForCausalLM does not keep documents apart" in isolated(train, env=HF)
+    class Running(torch.nn.Module):
+        """A model of one's own, which gives no logits."""
+
+        def __init__(self, leaks=True):
+            super().__init__()
+            self.table, self.leaks = torch.nn.Embedding(50, 50), leaks
+
+        def forward(self, input_ids, labels, position_ids):
+            logits = self.table(input_ids).cumsum(1) if self.leaks else self.table(input_ids)
+            return {"loss": torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])}
+
+    isolated(attempts, env=HF)
+
+
+@pytest.mark.parametrize("name", ["assistant_masks", "completion_mask", "loss_mask"])
+def test_a_mask_of_what_is_scored_goes_into_the_labels(name):
+    document = {"input_ids": [5, 6, 7, 8, 9], name: [0, 0, 1, 1, 1]}
+    assert Pack([document], 5)[0]["labels"].tolist() == [-100, -100, 7, 8, 9]
+    document["labels"] = [5, 6, 7, -100, 9]
+    assert [row["labels"].tolist() for row in Pack([document], 3)] == [
+        [-100, -100, 7],
+        [-100, 9, -100],
+    ]
+
+
+def test_a_mask_that_pack_does_not_know_is_refused():
+    with pytest.raises(tpuloop.ConfigError, match="has answer_mask, which Pack would drop"):
+        Pack([{"input_ids": [5, 6], "answer_mask": [0, 1]}], 4)
+
+
+def test_padded_rows_keep_their_prompts_unscored():
+    def attempts():
+        import hf_jobs
+        import transformers as tf
+
+        plain = hf_jobs.rows("llama", padded=False)
+        masked = [{**row, "completion_mask": [0] * 5 + [1] * 3} for row in plain]
+        labelled = [{**row, "labels": [-100] * 5 + row["labels"][5:]} for row in plain]
+        for name, data in {"masked": masked, "labelled": labelled}.items():
+            hf_jobs.fit(lambda: hf_jobs.model("llama"), data, run_dir=name)
+        collate = {
+            "_target_": lambda: tf.DataCollatorForLanguageModeling(hf_jobs.tokenizer(), False)
+        }
+        with pytest.raises(tpuloop.Error, match="replaces the samples' labels"):
+            hf_jobs.fit(lambda: hf_jobs.model("llama"), labelled, data__collate=collate)
+
+    isolated(attempts, env=HF)
+    assert losses("masked") == losses("labelled")
+
+
+@pytest.mark.parametrize(
+    ("device", "packed"),
+    [
+        ("cpu", False),
+        ("cpu", True),
+        pytest.param("xla", True, marks=pytest.mark.xla),
+        pytest.param("tpu", True, marks=pytest.mark.torchtpu),
+    ],
+    indirect=["device"],
+)
+def test_the_experts_balancing_loss_leaves_padding_out(device, packed):
+    def train():
+        import hf_jobs
+
+        settings = {"num_local_experts": 4, "output_router_logits": True, "num_hidden_layers": 1}
+        settings |= {"router_aux_loss_coef": 1.0, "initializer_range": 0.5}
+        ids = torch.tensor([[3, 0, 9, 27, 4]])
+        data = [{"input_ids": ids[0], "labels": ids[0]}]
+        collate = None if packed else {"_target_": tpuloop.PadCollate, "lengths": [20]}
+        hf_jobs.fit(
+            lambda: hf_jobs.model("mixtral", **settings),
+            Pack(data, 20) if packed else data,
+            device=device,
+            optimizer__lr=0.0,
+            train__steps=1,
+            data__batch_size=1,
+            data__eval=None,
+            data__collate=collate,
+        )
+        model = hf_jobs.model("mixtral", **settings)
+        model.load_state_dict(tpuloop.load("run")["model"])
+        return model(ids, labels=ids).loss.item()
+
+    alone = isolated(train, env=HF)
+    assert losses()[1] == pytest.approx(alone, rel=5e-3 if device == "tpu" else 1e-5)

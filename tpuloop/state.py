@@ -99,6 +99,7 @@ class State:
         self.per_rank: set[str] = set()
         self.placed: list[nn.Module] = []  # on the device, whether or not they are tracked
         self.ignored: set[str] = set()  # the engine's attributes that are not saved
+        self.always_saved: set[str] = set()  # weights that an export needs, frozen or not
         self.unsaved_frozen: list[str] = []  # the frozen weights that are still as they were built
 
         # How the job was built, for a resume to compare itself with:

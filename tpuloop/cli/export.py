@@ -195,7 +195,8 @@ def with_base(
                     return cast(source, dtype)
         raise ConfigError(
             f"--merge: {location} does not have the {names[0]} that the run was trained with, and "
-            "checkpoint.frozen left it out of the checkpoint"
+            "checkpoint.frozen left it out of the checkpoint. If the adapters change their base, "
+            "as PiSSA does, export without --merge, and use PEFT's merge_and_unload()."
         )
 
     own = model.state_dict(keep_vars=True)

@@ -5,6 +5,7 @@ imports neither.
 import json
 import os
 import sys
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # For each tensor of PEFT's file, its name in the checkpoint. An export does not copy this file.
 ADAPTER_NAMES = "adapter_names.json"
 HUB = "hf://"
+NEEDS_BASE = (
+    "these adapters (DoRA, PiSSA, trainable tokens or the like) start from the base's weights, "
+    "which are not there yet. Load the base with from_pretrained, and then wrap it."
+)
 _CHOICES = (
     ["model.safetensors"],
     ["model.safetensors.index.json"],
@@ -50,6 +55,15 @@ def unwrapped(model: Any) -> Any:
 def is_unmodified(model: nn.Module) -> bool:
     """Whether its `forward` is Transformers' own, so that what it takes is known."""
     return type(model).forward.__module__.startswith("transformers.")
+
+
+def failed_without_base(error: BaseException) -> bool:
+    """Whether PEFT raised it, in a layer whose weights are on the meta device."""
+    library = sys.modules.get("peft.tuners.tuners_utils")
+    frames = [frame for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__)]
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name != "__init__")
+    layers: list[Any] = [o for o in owners if library and isinstance(o, library.BaseTunerLayer)]
+    return any(each.is_meta for layer in layers for each in layer.get_base_layer().parameters())
 
 
 def download(location: str, cached_only: bool = False) -> str:

@@ -23,6 +23,7 @@ from tpuloop.hf import (
     CONFIG,
     GENERATION,
     HUB,
+    NEEDS_BASE,
     download,
     has_adapters,
     models_in,
@@ -30,7 +31,7 @@ from tpuloop.hf import (
     unwrapped,
 )
 
-_WRAPPED = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
 Values = list[tuple[str, Any]]
 
 # These change what an adapter's weights mean, and not their shapes.
@@ -221,11 +222,16 @@ def note_base(model: Any, location: str, revision: str | None = None) -> None:
 def check_base_can_come_later(model: Any) -> None:
     config = model.active_peft_config
     start = getattr(config, "init_lora_weights", True)
-    if getattr(config, "use_dora", False) or start not in (True, False, "gaussian"):
-        raise ConfigError(
-            "init_from: these adapters (DoRA, PiSSA or the like) start from the base's weights, "
-            "which come too late from here. Load the base with from_pretrained, and then wrap it."
-        )
+    copies = any(getattr(config, name, None) for name in ("use_dora", "trainable_token_indices"))
+    if copies or config.peft_type == "TRAINABLE_TOKENS" or start not in (True, False, "gaussian"):
+        raise ConfigError(f"init_from: {NEEDS_BASE}")
+
+
+def adapters_own(model: Any) -> set[str]:
+    """The tensors that no base has, such as a grown vocabulary, or that PEFT's file holds."""
+    if not has_adapters(model):
+        return set()
+    return {*file_names(model).values(), *state_of(model).keys() - base_names(model).keys()}
 
 
 def converted(model: Any, source: Mapping[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:

@@ -25,10 +25,12 @@ def adapter_tensors(tensors: dict[str, Tensor], files: Files) -> dict[str, Tenso
     """The contents of PEFT's file, if the run had adapters. `files` loses what was only for us."""
     if ADAPTER_NAMES not in files:
         return {}
-    facts = json.loads(files.pop(ADAPTER_NAMES))
+    facts, saved = json.loads(files.pop(ADAPTER_NAMES)), dict(files)
     names: dict[str, str] = facts["names"]
     if not facts["users_config"]:  # beside one, Transformers would not look for the base
         files.pop(CONFIG, None)
+    if not names and (prompts := _computed_prompts(tensors, saved)):
+        return prompts
     absent = [name for name in names.values() if name not in tensors]
     if absent or not names:
         why = f"the weights lack {some(absent)}" if absent else "PEFT computes it from the model"
@@ -43,6 +45,23 @@ def adapter_tensors(tensors: dict[str, Tensor], files: Files) -> dict[str, Tenso
             "--merge, or list their modules under modules_to_save."
         )
     return {saved: tensors[own] for saved, own in names.items()}
+
+
+def _computed_prompts(tensors: dict[str, Tensor], files: Files) -> dict[str, Tensor]:
+    """For P-tuning and its like, PEFT's file holds what a trained encoder puts out."""
+    own = {n.partition(".")[2]: t for n, t in tensors.items() if n.startswith("prompt_encoder.")}
+    if not own or CONFIG not in files or (base := skeleton(json.loads(files[CONFIG]))) is None:
+        return {}
+    import peft
+
+    adapter = next(iter(own)).partition(".")[0]
+    config = peft.get_peft_config({**json.loads(files[ADAPTER_CONFIG]), "inference_mode": False})
+    config.base_model_name_or_path = None
+    model = peft.get_peft_model(base, config, adapter).eval()
+    model.prompt_encoder.load_state_dict({n: loaded(t) for n, t in own.items()}, assign=True)
+    head = f".modules_to_save.{adapter}"
+    heads = {name.replace(head, ""): t for name, t in tensors.items() if f"{head}." in name}
+    return {"prompt_embeddings": model.get_prompt_embedding_to_save(adapter), **heads}
 
 
 def fit_config(names: Collection[str], files: Files, dtype: torch.dtype | None) -> list[str]:
@@ -151,7 +170,8 @@ def merged(
     from peft.utils import ModulesToSaveWrapper
 
     paths = {module: path for path, module in model.named_modules()}
-    layers = {m.get_base_layer(): m for m in paths if isinstance(m, BaseTunerLayer)}
+    # The outermost of each: a layer of experts has one adapter around another, for each weight.
+    layers = {m.get_base_layer(): m for m in reversed(paths) if isinstance(m, BaseTunerLayer)}
     for module in list(paths):  # unload() would bring back the untrained one
         if isinstance(module, ModulesToSaveWrapper) and module.active_adapters:
             module.original_module = module.modules_to_save[module.active_adapters[0]]
@@ -177,7 +197,8 @@ def _fold(layer: Any, path: str, leaf: str, get: Callable[[str], Tensor]) -> Ten
     layer = copy.deepcopy(layer)
     state = {name: loaded(get(f"{path}.{name}")) for name in layer.state_dict()}
     layer.load_state_dict({name: _widened(t) for name, t in state.items()}, assign=True)
-    layer.merge()
+    for each in [each for each in layer.modules() if hasattr(type(each), "get_base_layer")]:
+        each.merge()
     return getattr(layer.get_base_layer(), leaf).detach()
 
 

@@ -110,12 +110,23 @@ class Builder:
     def model(self, feeds: list[Feed]) -> Modes:
         state, backend = self._state, self._backend
         backend.seed(Purpose.BUILD_MODEL)
-        model = state.model = _expect("model", self._engine.build_model(), nn.Module)
+        try:
+            model = state.model = _expect("model", self._engine.build_model(), nn.Module)
+        except (RuntimeError, ConfigError) as error:
+            from tpuloop.hf import NEEDS_BASE, failed_without_base
+
+            if failed_without_base(error):
+                raise ConfigError(f"model: {NEEDS_BASE}") from error
+            raise
         self._modes = Modes(state)
         state.first_values["model"] = entries.first_values(model, backend)
         if setting := self._config.train.recompute:
             _recompute_blocks(model, setting, backend.device.type)
         self._load_and_place(model)
+        if not self._config.checkpoint.frozen and _hf_support(model):
+            from tpuloop.hf.configs import adapters_own
+
+            state.always_saved = adapters_own(model)
         model.train()
         for feed in feeds:
             adapt_to_model(feed, self._engine)

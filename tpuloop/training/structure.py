@@ -104,6 +104,7 @@ class FrozenWeights:
             name
             for name in state.checksums
             if not getattr(parameters.get(name), "requires_grad", 1)
+            and name not in state.always_saved
         ]
         self._built = self._fingerprints()
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tpuloop.checkpoint.load import read_from
 from tpuloop.checkpoint.read import Checkpoint, deferred_value
 from tpuloop.checkpoint.run_folder import RunFolder
-from tpuloop.checkpoint.slices import cast, loaded
+from tpuloop.checkpoint.slices import cast, loaded, tensor_checksum
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config
 from tpuloop.errors import ConfigError, did_you_mean, some
@@ -42,7 +42,7 @@ def init_from(model: nn.Module, config: Config) -> dict[str, Tensor]:
             later = _load(model, of_base)
             recorded = match.settings["base_model_name_or_path"], match.settings.get("revision")
             configs.note_base(model, *recorded)
-    elif has_adapters(model) and len(match.aliases) < len(match.own):
+    elif has_adapters(model) and configs.base_names(model).keys() == match.aliases.keys():
         configs.check_base_can_come_later(model)
         configs.note_base(model, location)
     configs.take_generation_config(model, location)
@@ -73,13 +73,18 @@ def _matches(
     own = {name: value for name, value in state_of(model).items() if isinstance(value, Tensor)}
     path = download(location) if location.startswith(HUB) else location
     try:
-        values = _read(path, prefix, defer=any(tensor.is_meta for tensor in own.values()))
+        values, frozen = _read(path, prefix, defer=any(t.is_meta for t in own.values()))
     except files.NoWeights:
         if want_base or not files.read_adapter(path):
             raise
         if not has_adapters(model):
             _refuse_adapter(model, location)
     else:
+        if frozen and not want_base and all(_has_sum(own.get(n), s) for n, s in frozen.items()):
+            # The run left its frozen weights out, and this model has the very same.
+            yield partial(
+                Match, location, values, own, {n: n for n in own if n not in frozen}, prefix, skip
+            )
         only_adapters = values and all(
             re.search(r"\.(lora_|modules_to_save)", n) for n, _ in values
         )
@@ -91,6 +96,10 @@ def _matches(
     if has_adapters(model) and not want_base and (adapter := files.read_adapter(path)):
         (values, settings), aliases = adapter, configs.adapter_aliases(model)
         yield partial(_AdapterMatch, settings, location, values, own, aliases, "", skip)
+
+
+def _has_sum(tensor: Tensor | None, checksum: str) -> bool:
+    return tensor is not None and not tensor.is_meta and tensor_checksum(tensor) == checksum
 
 
 def _refuse_adapter(model: nn.Module, location: str) -> NoReturn:
@@ -156,7 +165,9 @@ def _loses_precision(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype != dtype and not widens and not same(cast(tensor, dtype), tensor)
 
 
-def _read(location: str, prefix: str, defer: bool) -> files.Values:
+def _read(location: str, prefix: str, defer: bool) -> tuple[files.Values, dict[str, str]]:
+    """The values, and if it is a run, the checksums of the frozen weights that it left out."""
+
     def model_of(checkpoint: Checkpoint) -> files.Values:
         entries = checkpoint.manifest.entries
         if "model" not in entries:
@@ -175,8 +186,10 @@ def _read(location: str, prefix: str, defer: bool) -> files.Values:
 
     folder = RunFolder(location)
     if not os.path.isfile(folder.url) and folder.contents().has_saved:
-        return read_from(location, "latest", model_of)
-    return files.read(folder.url)
+        return read_from(
+            location, "latest", lambda c: (model_of(c), c.about("model").get("frozen") or {})
+        )
+    return files.read(folder.url), {}
 
 
 def _unreadable(values: files.Values) -> list[str]:

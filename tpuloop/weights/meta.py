@@ -36,6 +36,7 @@ class Filler:
                 self._sources[id(tensor)] = torch.zeros((), device="cpu").expand(tensor.shape)
         self._drawn = [n for n, t in self._wanted.items() if id(t) not in self._sources]
         self._numbers = {path: number for number, (path, _) in enumerate(model.named_modules())}
+        _check_adapters(model, self._drawn)
         self._skeleton: Any = _skeleton(model) if self._drawn else None
 
     def fill(self, checksums: dict[str, str] | None) -> Iterator[tuple[str, Tensor]]:
@@ -65,8 +66,7 @@ class Filler:
     def _initialize(self, name: str) -> Tensor:
         """Run the initializers that may touch a tensor, on a model in which only it is real."""
         path, _, leaf = name.rpartition(".")
-        parts = path.split(".") if path else []
-        around = [self._skeleton.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]
+        around = _around(self._skeleton, name)
         owner, blank = around[-1], getattr(around[-1], leaf)
         table = owner._parameters if leaf in owner._parameters else owner._buffers
         real = torch.empty_like(blank, device="cpu")
@@ -122,18 +122,34 @@ def _check_attributes(model: nn.Module) -> None:
         )
 
 
-def _for_adapter(around: list[Any]) -> list[Callable[[], object]] | None:
-    """For the last of these nested modules. None unless it is part of one of PEFT's adapters."""
-    layer = next((m for m in around if hasattr(type(m), "get_base_layer")), None)
-    if layer is None or around[-1] in layer.get_base_layer().modules():
-        return None
+def _adapted_layer(around: list[Any]) -> Any:
+    """The layer of PEFT's whose adapter the last of these nested modules is part of, or None."""
+    layer = next((m for m in reversed(around) if hasattr(type(m), "get_base_layer")), None)
+    return None if layer is None or around[-1] in layer.get_base_layer().modules() else layer
+
+
+def _check_adapters(model: nn.Module, drawn: list[str]) -> None:
+    layers = filter(None, (_adapted_layer(_around(model, name)) for name in drawn))
+    if next(layers, None) is None:
+        return
+    for each in (c for m in model.modules() for c in getattr(m, "peft_config", {}).values()):
+        is_plain = each.peft_type == "LORA" and each.init_lora_weights in (True, "gaussian")
+        if not is_plain or each.use_dora or getattr(each, "target_modules_to_tie", None):
+            raise ConfigError(
+                "of PEFT's adapters, only plain LoRA can start on the meta device. Load the base "
+                "with from_pretrained, and then wrap it."
+            )
+
+
+def _for_adapter(around: list[Any]) -> list[Callable[[], object]]:
+    if (layer := _adapted_layer(around)) is None:
+        return []
     configs = next(module.peft_config for module in around if hasattr(module, "peft_config"))
-    starts = {name: getattr(each, "init_lora_weights", None) for name, each in configs.items()}
-    uses_dora = any(getattr(each, "use_dora", False) for each in configs.values())
-    if uses_dora or any(start not in (True, "gaussian") for start in starts.values()):
-        raise ConfigError(
-            "of PEFT's adapters, only plain LoRA can start on the meta device. Load the base with "
-            "from_pretrained, and then wrap it."
-        )
     reset = layer.reset_lora_parameters
-    return [functools.partial(reset, name, start) for name, start in starts.items()]
+    return [functools.partial(reset, name, c.init_lora_weights) for name, c in configs.items()]
+
+
+def _around(model: nn.Module, name: str) -> list[Any]:
+    """The modules that a tensor is in, the outermost first."""
+    parts = name.split(".")[:-1]
+    return [model.get_submodule(".".join(parts[:n])) for n in range(len(parts) + 1)]

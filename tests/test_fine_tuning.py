@@ -1,0 +1,185 @@
+"""From a file of chats to an adapter: the starter, the example, and PEFT's variants."""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import HF, ROOT, Child, assert_same_run, cli, isolated, rows
+
+import tpuloop
+import tpuloop.cli
+
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = "data.workers=0", "optimizer.lr=0.02", "log.every_steps=1", "checkpoint.every_steps=3"
+
+
+def write_chat_model():
+    import hf_jobs
+
+    hf_jobs.write_chat_model()
+
+
+def with_tiny_model(config):
+    isolated(write_chat_model, env=HF)
+    Path(config).write_text(Path(config).read_text().replace(HUB_MODEL, "chat"))
+
+
+def exported_loss(folder, count):
+    """Of the answers in the last chats, by Transformers and PEFT alone."""
+    import peft
+    import transformers
+
+    base = transformers.AutoModelForCausalLM.from_pretrained("chat")
+    model = peft.PeftModel.from_pretrained(base, folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    total = tokens = 0
+    for line in Path("chats.jsonl").read_text().splitlines()[-count:]:
+        question, answer = (turn["content"] for turn in json.loads(line)["messages"])
+        prompt = tokenizer(f"<user>{question}<end><assistant>")["input_ids"]
+        scored = tokenizer(f"{answer}<end>")["input_ids"]
+        labels = torch.tensor([[-100] * len(prompt) + scored])
+        total += model(torch.tensor([prompt + scored]), labels=labels).loss.item() * len(scored)
+        tokens += len(scored)
+    return total / tokens
+
+
+def die_at_step_4():
+    advance = tpuloop.State.advance
+    tpuloop.State.advance = lambda state, cursor: (
+        os.kill(os.getpid(), signal.SIGKILL) if state.step == 4 else advance(state, cursor)
+    )
+
+
+def test_the_starter_trains_through_a_kill_to_an_adapter_that_peft_opens(device):
+    cli("init", ".", "--chat").ok()
+    assert len(Path("config.yaml").read_text().splitlines()) <= 22
+    with_tiny_model("config.yaml")
+    command = ["train", "config.yaml", f"device={device}", *SMALL]
+
+    def killed():
+        die_at_step_4()
+        tpuloop.cli.main([*command, "run_dir=other"])
+
+    straight = cli(*command, "run_dir=run", env=HF).ok()
+    assert "warning" not in straight.err
+    assert "<user>What is the capital of France?<end><assistant>«Set sail for Paris" in straight.out
+    assert re.search(r"4\d\.\d% of the tokens are scored.* Padding is 4\d\.\d% of", straight.out)
+    assert Child(killed, HF).wait().code == -signal.SIGKILL
+    assert "scored" not in cli(*command, "run_dir=other", env=HF).ok().out
+    assert_same_run("run", "other")
+
+    cli("export", "other", "adapter", env=HF).ok()
+    logged = [row["eval/loss"] for row in rows(having="eval/loss")]
+    assert logged[-1] < logged[0] - 0.05
+    close = pytest.approx(logged[-1], rel=2e-3 if device == "tpu" else 1e-5)
+    assert isolated(exported_loss, "adapter", 2, env=HF) == close
+
+
+def script(*overrides, before=lambda: None):
+    def run():
+        before()
+        sys.argv[1:] = overrides
+        sys.path.insert(0, ".")
+        runpy.run_path("sft.py", run_name="__main__")
+
+    return Child(run, HF).wait()
+
+
+def copy_example(folder):
+    shutil.copy(ROOT / "tpuloop/cli/starter/chat/chats.jsonl", ".")
+    for name in ("sft.py", "sft.yaml"):
+        shutil.copy(ROOT / folder / name, ".")
+    with_tiny_model("sft.yaml")
+
+
+def test_the_example_exports_its_best_step_and_starts_from_a_run_or_an_adapter():
+    copy_example("examples")
+    settings = *SMALL, "eval.every_steps=1", "params.sample_tokens=3"
+    result = script(*settings, "run_dir=run", "eval.mode=max").ok()  # so that the best is not last
+    logged = [row["eval/loss"] for row in rows(having="eval/loss")]
+    assert result.out.count("Sample: ") == 4 and max(logged) > logged[-1] + 0.01
+    assert isolated(exported_loss, "run/export", 2, env=HF) == pytest.approx(max(logged), rel=1e-5)
+
+    for start, expected in {"run": logged[-1], "run/export": max(logged)}.items():
+        again = "train.epochs=1", "optimizer.lr=0.0", f"init_from={start}", f"run_dir=from/{start}"
+        script(*settings, *again).ok()
+        assert rows(f"from/{start}", having="eval/loss")[-1]["eval/loss"] == pytest.approx(expected)
+        adapter = json.loads(Path("from", start, "export/adapter_config.json").read_text())
+        assert adapter["base_model_name_or_path"] == "chat"
+        shutil.rmtree("from")
+
+
+def test_the_example_of_release_0_2_still_runs():
+    copy_example("tests/fixtures/released-0.2.0")
+    settings = "init_from=chat", "params.data=chats.jsonl", "params.held_out=0.1", "run_dir=run"
+    cheap = "params.frozen_dtype=float32", "train.precision=fp32", "params.sample_tokens=2"
+    script(*SMALL, *settings, *cheap, "params.pack=true", "data.collate.lengths=[128]").ok()
+    logged = rows(having="eval/loss")[-1]["eval/loss"]
+    assert isolated(exported_loss, "run/export", 2, env=HF) == pytest.approx(logged, rel=1e-5)
+
+
+def variant(family, adapters, on_meta, merges=True, grown=False):
+    """Trains, and checks that both kinds of export give the trained model's logits."""
+    import hf_jobs
+    import peft
+    import transformers as tf
+
+    for folder in ("base", "run", "adapter", "whole"):
+        shutil.rmtree(folder, ignore_errors=True)
+    hf_jobs.model(family, num_hidden_layers=1, initializer_range=0.3).save_pretrained("base")
+
+    def base():
+        model = tf.AutoModelForCausalLM.from_pretrained("base")
+        if grown:
+            model.resize_token_embeddings(56, mean_resizing=False)
+        return model
+
+    def build():
+        with torch.device("meta"):
+            blank = tf.AutoModelForCausalLM.from_config(tf.AutoConfig.from_pretrained("base"))
+        return peft.get_peft_model(blank if on_meta else base(), adapters)
+
+    changes = {"checkpoint__frozen": False, "init_from": "base" if on_meta else None}
+    state = hf_jobs.fit(build, hf_jobs.rows(family), train__steps=2, data__eval=None, **changes)
+    trained = hf_jobs.logits(state.model)
+    status, said = hf_jobs.command("export", "run", "adapter")
+    assert status == 0 and "warning" not in said, said
+    loaded = peft.PeftModel.from_pretrained(base(), "./adapter")
+    torch.testing.assert_close(hf_jobs.logits(loaded), trained)
+    if merges:
+        assert hf_jobs.command("export", "run", "whole", "--merge")[0] == 0
+        whole = tf.AutoModelForCausalLM.from_pretrained("whole")
+        torch.testing.assert_close(hf_jobs.logits(whole), trained, atol=1e-4, rtol=0)
+
+
+def test_pefts_variants_export_what_was_trained_or_are_refused_before_they_train():
+    def attempts():
+        import peft
+
+        def lora(targets=("q_proj",), **more):
+            targets = targets if isinstance(targets, str) else list(targets)
+            return peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=targets, **more)
+
+        variant("qwen", lora(), False, grown=True)
+        variant("mixtral", lora("all-linear"), False)
+        variant("qwen-moe", lora("all-linear"), True)
+        prompts = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 2, "encoder_hidden_size": 8}
+        variant("llama", peft.PromptEncoderConfig(**prompts), False, merges=False)
+        for more in [
+            {"trainable_token_indices": list(range(2, 48))},
+            {"targets": ["embed_tokens"], "ensure_weight_tying": True},
+            {"init_lora_weights": "pissa"},
+        ]:
+            variant("llama", lora(**more), False, merges="init_lora_weights" not in more)
+            with pytest.raises(tpuloop.ConfigError, match="Load the base with from_pretrained"):
+                variant("llama", lora(**more), True)
+            assert not Path("run/checkpoints").exists()
+
+    isolated(attempts, env=HF)
