@@ -320,7 +320,7 @@ def test_tokens_are_cached_by_the_data_the_tokenizer_and_its_template():
     from tpuloop.hf.chats import cache
 
     os.environ["XDG_CACHE_HOME"] = "cache"
-    name = write_lines([talk("a", "b")])
+    name = write_lines([talk("a", "ba")])
     first, before = chats(name), os.stat(name)
     with mock.patch.object(cache, "_write", side_effect=AssertionError):
         assert list(chats(name, length=9, split="train[:1]")) == list(first)
@@ -328,12 +328,12 @@ def test_tokens_are_cached_by_the_data_the_tokenizer_and_its_template():
 
     (tokens,) = Path("cache").rglob("*.tokens")
     tokens.write_bytes(tokens.read_bytes()[:-4])
-    assert shown(chats(name)) == ["<user>a<end><assistant>[b<end>]"]
+    assert shown(chats(name)) == ["<user>a<end><assistant>[ba<end>]"]
 
-    write_lines([talk("a", "c")])
+    write_lines([talk("a", "ca")])
     os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert shown(chats(name)) == ["<user>a<end><assistant>[c<end>]"]
-    assert shown(chats(name, "!" + hf_jobs.PLAIN)) == ["!<user>a<end><assistant>[c<end>]"]
+    assert shown(chats(name)) == ["<user>a<end><assistant>[ca<end>]"]
+    assert shown(chats(name, "!" + hf_jobs.PLAIN)) == ["!<user>a<end><assistant>[ca<end>]"]
     grown = hf_jobs.tokenizer()
-    grown.add_tokens(["c<end>"])
-    assert tpuloop.Chats(name, grown, 9)[0]["labels"][-1] == len(grown) - 1
+    grown.add_tokens(["ca"])
+    assert tpuloop.Chats(name, grown, 9)[0]["labels"][-2] == len(grown) - 1

@@ -67,7 +67,7 @@ class Chats(Composed):
         self._starts, self._lengths = ends[chosen] - lengths, np.minimum(lengths, length)
         whole = lengths.max(1) <= length
         self._scored = int(records["scored"][chosen[whole]].sum(dtype=np.int64))
-        self._cut = np.flatnonzero(~whole)
+        self._cut = np.flatnonzero(~whole).tolist()
         self.token_counts = self._lengths.max(1)  # Pack reads them
 
     def _fit(self, long: np.ndarray, too_long: str, name: str) -> np.ndarray:
