@@ -35,7 +35,7 @@ WORDS = [f"w{number}" for number in range(500)]
 
 def write_tiny_model(folder):
     vocabulary = {word: number for number, word in enumerate(WORDS)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=WORDS[0]))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<end>", pad_token="<pad>", chat_template=TEMPLATE
