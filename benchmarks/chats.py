@@ -109,7 +109,11 @@ def loss_gap(name, packed, folder):
     }
     config["data"]["batch_size"] = len(data) if packed else 2
     tpuloop.Engine(config).fit()
-    logged = map(json.loads, Path(config["run_dir"], "metrics.jsonl").read_text().splitlines())
+    return largest_gap(config["run_dir"], theirs)
+
+
+def largest_gap(run, theirs):
+    logged = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
     ours = [row["train/loss"] for row in logged if "train/loss" in row]
     return max(abs(one - other) for one, other in zip(ours, theirs, strict=True))
 

@@ -5,7 +5,18 @@ import os
 import sys
 import tempfile
 
-PARTS = "steps", "usual", "torchtpu", "checkpoints", "scale", "buckets", "agreement", "chats"
+PARTS = (
+    "steps",
+    "usual",
+    "torchtpu",
+    "checkpoints",
+    "scale",
+    "buckets",
+    "agreement",
+    "chats",
+    "generation",
+    "preferences",
+)
 
 if __name__ == "__main__":
     # The CPU device, and no questions to a cloud's metadata server.

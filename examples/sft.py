@@ -23,22 +23,12 @@ class Sft(tpuloop.Engine):
     def summarize(self, values):
         chat, tokenizer = self.held_out[-1], self.held_out.tokenizer
         prompt = chat["input_ids"][: next(n for n, t in enumerate(chat["labels"]) if t != -100)]
-        answer = tokenizer.decode(self.sample(prompt, self.config.params["sample_tokens"]))
+        ids, count = torch.tensor([prompt]), self.config.params["sample_tokens"]
+        tokens, mask = tpuloop.generate(self.state.model, ids, torch.ones_like(ids), count)
+        answer = tokenizer.decode(tokens.cpu()[mask.cpu() == 1], skip_special_tokens=True)
         if self.rank == 0:
-            print(f"Prompt: {tokenizer.decode(prompt)[-200:]!r}")
-            print(f"Sample: {answer.partition(tokenizer.eos_token)[0]!r}")
+            print(f"Prompt: {tokenizer.decode(prompt)[-200:]!r}\nSample: {answer!r}")
         return super().summarize(values)
-
-    def sample(self, prompt, count):
-        """Greedy, in a row of one length and with its place as a tensor, so it compiles once."""
-        ids = torch.tensor([prompt + [0] * count], device=self.device)
-        places = torch.arange(ids.shape[1]).to(self.device)
-        for place in range(len(prompt), ids.shape[1]):
-            last = torch.tensor([place - 1]).to(self.device)
-            logits = self.state.model(input_ids=ids, logits_to_keep=last).logits
-            ids = torch.where(places == last + 1, logits.argmax(-1), ids)
-            self.sync()
-        return ids.cpu()[0, len(prompt) :]
 
 
 if __name__ == "__main__":

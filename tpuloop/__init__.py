@@ -21,6 +21,7 @@ _HOMES = {
     "PadCollate": "data.padding",
     "State": "state",
     "WarmupDecay": "schedule",
+    "generate": "hf.generation",
     "instantiate": "config.targets",
     "load": "checkpoint.load",
     "recompute": "backends.recompute",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
     from tpuloop.errors import ConfigError as ConfigError
     from tpuloop.errors import Error as Error
     from tpuloop.hf.chats import Chats as Chats
+    from tpuloop.hf.generation import generate as generate
     from tpuloop.schedule import WarmupDecay as WarmupDecay
     from tpuloop.standalone import Batches as Batches
     from tpuloop.standalone import Checkpoints as Checkpoints

@@ -37,6 +37,7 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
     while True:
         step = launch.next_step() if takes_step else None  # on XLA, through MpDeviceLoader
         if step:
+            step = launch.prepare(step)
             with launch.step_scope(step):
                 launch.step_runner.run(step.micro_batches)  # Engine.update, or its replayed graph
                 step_scheduler(state.scheduler, state.scheduled_steps + 1)
@@ -173,6 +174,10 @@ class Engine:
         """Make extra state as attributes, which are saved. A launch calls it before restoring."""
 
     # Hooks that train
+
+    def prepare(self, batch: Any) -> Any:
+        """From a training micro-batch to what `loss` gets. Plain Python, with no gradients."""
+        return batch
 
     def loss(self, batch: Any) -> Loss:
         """A scalar mean, or {"loss": mean, "weight": its count of tokens, other scalars}."""

@@ -26,7 +26,7 @@ ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed
 STREAM = "data.train"  # the name under which a stream's position is tracked
 SKIP_NORMS = "train.skip"  # and that of the recent gradient norms
 STEP_HOOKS = "update", "loss", "before_optimizer_step"  # those of an engine that a step calls
-HOOKS = *STEP_HOOKS, "after_step", "metrics", "summarize"  # all that run during training
+HOOKS = *STEP_HOOKS, "prepare", "after_step", "metrics", "summarize"  # all that training calls
 _RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
 
 

@@ -36,8 +36,8 @@ class _Root(nn.Module):
 class _Gather:
     """A forward pre-hook that gathers the weights of the FSDP units around a module."""
 
-    def __init__(self, units: Sequence[Any]) -> None:
-        self.units = units
+    def __init__(self, units: Sequence[Any], lockstep: Any = None) -> None:
+        self.units, self.lockstep = units, lockstep
 
     @torch.compiler.disable
     def __call__(self, *_: object) -> None:
@@ -46,6 +46,13 @@ class _Gather:
 
     def __deepcopy__(self, _memo: object) -> "_Gather":
         return _Gather([])
+
+
+def on_all_ranks(module: nn.Module, flag: bool) -> bool:
+    """Whether the flag is set on all the ranks that hold shards of a module."""
+    hooks = module._forward_pre_hooks.values()
+    lockstep = next((hook.lockstep for hook in hooks if isinstance(hook, _Gather)), None)
+    return all(lockstep.all_gather(flag)) if lockstep else flag
 
 
 class Sharded(Replicated):
@@ -91,7 +98,7 @@ class Sharded(Replicated):
         block_of = {inner: block for block in blocks for inner in block.modules()}
         for inner in module.modules():
             inside = inner in block_of and inner is not block_of[inner]
-            gather = _Gather([root, block_of[inner]] if inside else [root])
+            gather = _Gather([root, block_of[inner]] if inside else [root], self.lockstep)
             inner.register_forward_pre_hook(gather, prepend=True)
         if self._will_fill:
             device = self.device.torch_device

@@ -47,6 +47,7 @@ class Purpose(enum.IntEnum):
     BUILD_SCHEDULER = 16
     SETUP = 17
     INITIALIZE = 18
+    PREPARE = 19
 
 
 class HostGenerator(NamedTuple):

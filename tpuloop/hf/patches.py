@@ -1,6 +1,7 @@
 """All that tpuloop changes in Transformers, so that its models suit a TPU."""
 
 import functools
+import importlib
 import inspect
 import sys
 import threading
@@ -10,16 +11,23 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils, modeling_utils
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    GenerationMixin,
+    masking_utils,
+    modeling_utils,
+)
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from tpuloop.backends.recompute import recompute
 from tpuloop.data.batches import UNSCORED
-from tpuloop.process import warn
+from tpuloop.process import warn, warn_once
 from tpuloop.values import tensors_in
 
 TPUS = ("xla", "tpu")  # the types of device on which a read stalls the step
 _ALL_EXPERTS = "all_experts"
+_FEW_COMPILES = 4
 BLOCK = 512  # positions
 _IN_BLOCKS = "tpuloop_sdpa"
 _balanced = threading.local()  # the batch that a mixture of experts is computing
@@ -38,10 +46,31 @@ def patch_library() -> None:
     for name in ("sdpa", "eager"):
         build = AttentionMaskInterface()[name]
         AttentionMaskInterface.register(name, functools.partial(_mask, build))
-    # These two have no extension point.
+    # These have no extension point.
+    GenerationMixin.generate = _noting_compiles(GenerationMixin.generate)
     find = masking_utils.find_packed_sequence_indices
     masking_utils.find_packed_sequence_indices = functools.partial(_documents, find)
     modeling_utils.checkpoint = functools.partial(_checkpoint_anywhere, modeling_utils.checkpoint)
+
+
+def _noting_compiles(generate: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(generate)
+    def watched(model: Any, *args: Any, **options: Any) -> Any:
+        kind = model.device.type
+        # TorchTPU compiles each new operation once, and with a static cache no more than that.
+        if kind not in TPUS or (kind == "tpu" and options.get("cache_implementation") == "static"):
+            return generate(model, *args, **options)
+        home = "xla.private" if kind == "xla" else "torchtpu.device"
+        compiles = importlib.import_module(f"tpuloop.backends.{home}").compiles
+        before, result = compiles(), generate(model, *args, **options)
+        if compiles() - before > _FEW_COMPILES:
+            warn_once(
+                "model.generate compiles again and again, since its shapes change with each token. "
+                "For a causal language model, tpuloop.generate keeps them fixed."
+            )
+        return result
+
+    return watched
 
 
 def _mask(build: Callable[..., Any], *args: Any, **options: Any) -> Any:

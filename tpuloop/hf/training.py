@@ -28,9 +28,14 @@ def prepare(module: nn.Module, device_type: str) -> None:
     for model in models:
         model.register_forward_pre_hook(_check_inputs, with_kwargs=True)
         balance_without_padding(model)
-    if device_type not in TPUS or not models:
-        return
+    if device_type in TPUS and models:
+        adapt_to_tpu(module, device_type)
+
+
+def adapt_to_tpu(module: nn.Module, device_type: str) -> None:
+    """A second call changes nothing."""
     patch_library()
+    models = models_in(module)
     for model in models:
         fix_experts_shapes(model)
         model.warn_if_padding_and_no_attention_mask = _do_nothing  # it looks at the tokens

@@ -78,6 +78,18 @@ class Launch:
             self.state.progress.finished = "length"
         return step
 
+    def prepare(self, step: Step) -> Step:
+        if not overrides(self.engine, "prepare"):
+            return step
+        from tpuloop.training.prepare import prepared
+
+        self.watchdog.phase(Phase.STEP)
+        call = functools.partial(prepared, self.engine, self.backend, self.stepper)
+        with self._modes.recording(), self.feed.annotating_errors():
+            batches = [call(batch, taken) for taken, batch in enumerate(step.micro_batches)]
+        self._after_user_code()
+        return step._replace(micro_batches=batches)
+
     @contextlib.contextmanager
     def step_scope(self, step: Step) -> Iterator[None]:
         with (

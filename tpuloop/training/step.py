@@ -78,6 +78,7 @@ class Stepper:
         self._step, self._is_open = 0, False  # the count when the latest step began
         self._batches: _MicroBatches | None = None  # during an update
         self._logs_for = WHOLE_STEP  # the micro-batch to which a logged value belongs
+        self._logged_ahead: dict[str, dict[int, Any]] = {}  # by `prepare`, for the coming step
         self._label_masks: dict[Tensor, Tensor] = {}  # by default loss, until its `backward`
         self._is_our_step = False
         # A compiler's replacement for `optimizer.step()`, and what else that does:
@@ -93,6 +94,9 @@ class Stepper:
         self._step, self._is_open, position = self.state.step, True, self.state.samples
         yield
         self._is_open = False
+        if self._logged_ahead:
+            self.scalars = self.scalars._replace(logged=self._logged_ahead | self.scalars.logged)
+            self._logged_ahead = {}
         self._monitor.add(self._step + 1, position, self.scalars)
 
     def run(
@@ -156,7 +160,9 @@ class Stepper:
 
     def log(self, values: Mapping[str, Any]) -> None:
         if not self._is_open:
-            raise Error("log() works during a step: call it from loss, update or after_step")
+            raise Error(
+                "log() works during a step: call it from prepare, loss, update or after_step"
+            )
         for name, value in values.items():
             self.scalars.logged.setdefault(name, {})[self._logs_for] = scalar(name, value)
 
@@ -247,6 +253,14 @@ class Stepper:
         kept, self._is_open = (self.scalars, self._is_open), True
         yield
         self.scalars, self._is_open = kept
+
+    @contextlib.contextmanager
+    def logging_ahead(self, taken: int) -> Iterator[None]:
+        """What is logged in here belongs to that micro-batch of the coming step."""
+        with self.dry_run():
+            self.scalars, self._logs_for = Scalars([], self._logged_ahead, {}), taken
+            yield
+        self._logs_for = WHOLE_STEP
 
     def _clip(self, optimizer: Optimizer) -> Tensor | None:
         """Returns the gradients' norm, if anything needs it."""
