@@ -123,5 +123,5 @@ lock-check: $(AT_LEAST_DEMO)
 
 .venv-bench/installed: $(AT_LEAST_DEMO)
 	$(call venv,.venv-bench)
-	$(INSTALL) -c $(DEV) --python .venv-bench/bin/python -e ".[xla,s3]" accelerate transformers peft trl datasets lightning "moto[server]"
+	$(INSTALL) -c $(DEV) --python .venv-bench/bin/python -e ".[xla,s3]" accelerate transformers peft ijson trl datasets lightning "moto[server]"
 	touch $@

@@ -87,6 +87,8 @@ def test_every_form_of_row_gives_the_same_tokens():
         {"system": "Be brief.", "instruction": "2+é\n\nx", "input": float("nan"), "output": "4"},
         {"system": "Be brief.", "prompt": "2+é\n\nx", "completion": "4"},
         {"prompt": [system, question], "completion": [answer]},
+        {"messages": [system, question], "response": "4"},
+        {"system": "Be brief.", "instruction": "2+é", "question": "x", "answer": "4"},
     ]
     expected = "<system>Be brief.<end><user>2+é\n\nx<end><assistant>[4<end>]"
     assert shown(chats(forms)) == [expected] * len(forms)
@@ -164,6 +166,19 @@ def test_every_answer_is_scored_once_with_its_end_on_any_template():
     }
     for text, expected in cases.items():
         assert shown(chats([talk("a", "x/b", "c", "y/d")], text)) == expected, text
+
+
+@with_transformers
+def test_reasoning_that_a_template_would_drop_is_refused():
+    drops = template("<{{ m.role }}>{{ m.content.split('</think>')[-1] }}<end>")
+    with pytest.raises(tpuloop.ConfigError, match="leaves out content of turn 2"):
+        chats([talk("a", "<think>why</think>b")], drops)
+    row = talk("a", "b")
+    row["messages"][1]["reasoning_content"] = "why"
+    with pytest.raises(tpuloop.ConfigError, match="leaves out reasoning_content of turn 2"):
+        chats([row])
+    keeps = template("<{{ m.role }}>{{ m.reasoning_content }}{{ m.content }}<end>")
+    assert shown(chats([row], keeps)) == ["<user>a<end><assistant>[whyb<end>]"]
 
 
 @with_transformers
@@ -263,12 +278,18 @@ def test_a_bad_row_is_named_with_its_cause():
         "c.json": (b'[{"text": "a"}, {"text"', "c.json cannot be read after row 1"),
         "d.jsonl": (b"\n", "there are no rows in d.jsonl"),
         "e.parquet": (b"text", "e.parquet cannot be read"),
+        "g.csv": (b"prompt;completion\na;b\n", "Save it with commas"),
+        "h.json": (b'{"prompt": {"0": "a"}, "completion": {"0": "b"}}', 'orient="records"'),
+        "i.json": (b'{"prompt": "a", "instruction": "b", "output": "c"}', "both prompt and instr"),
+        "j.json": (b'{"prompt": "a", "completion": "b", "label": false}', "not to train on it"),
         "f.xlsx": (b"", "reads files that end in"),
     }.items():
         Path(name).write_bytes(contents)
         with pytest.raises(tpuloop.ConfigError, match=why):
             chats(name)
-    with pytest.raises(tpuloop.ConfigError, match=r"cannot read none\.jsonl: No such file"):
+    with pytest.raises(
+        tpuloop.ConfigError, match=r"cannot read none\.jsonl: there is no such file"
+    ):
         chats("none.jsonl")
 
 

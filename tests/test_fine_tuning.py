@@ -11,7 +11,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import HF, ROOT, Child, assert_same_run, cli, isolated, rows
+from harness import (
+    HF,
+    ON_TORCHTPU,
+    ON_XLA,
+    ROOT,
+    Child,
+    assert_same_run,
+    cli,
+    isolated,
+    losses,
+    rows,
+)
 
 import tpuloop
 import tpuloop.cli
@@ -82,6 +93,23 @@ def test_the_starter_trains_through_a_kill_to_an_adapter_that_peft_opens(device)
     assert isolated(exported_loss, "adapter", 2, env=HF) == close
 
 
+@pytest.mark.parametrize("device", [ON_XLA, ON_TORCHTPU], indirect=True)
+def test_the_starter_trains_the_adapters_of_experts_as_the_cpu_does(device):
+    def write_model():
+        import hf_jobs
+
+        hf_jobs.write_chat_model(family="qwen-moe")
+
+    cli("init", ".", "--chat").ok()
+    Path("config.yaml").write_text(Path("config.yaml").read_text().replace(HUB_MODEL, "chat"))
+    isolated(write_model, env=HF)
+    command = "train", "config.yaml", *SMALL, "optimizer={_target_: torch.optim.SGD, lr: 0.1}"
+    cli(*command, "data.eval=null", "run_dir=cpu", "device=cpu", env=HF).ok()
+    result = cli(*command, "data.eval=null", "run_dir=run", f"device={device}", env=HF).ok()
+    assert "traced" not in result.err
+    assert losses() == pytest.approx(losses("cpu"), rel=1e-2 if device == "tpu" else 1e-4)
+
+
 def script(*overrides, before=lambda: None):
     def run():
         before()
@@ -114,6 +142,38 @@ def test_the_example_exports_its_best_step_and_starts_from_a_run_or_an_adapter()
         adapter = json.loads(Path("from", start, "export/adapter_config.json").read_text())
         assert adapter["base_model_name_or_path"] == "chat"
         shutil.rmtree("from")
+
+
+def test_a_job_that_could_only_go_wrong_is_refused_with_the_cause():
+    cli("init", ".", "--chat").ok()
+    with_tiny_model("config.yaml")
+    Path("pairs.jsonl").write_text('{"prompt": "a", "chosen": "b", "rejected": "c"}')
+
+    def attempts():
+        import hf_jobs
+
+        def train(*overrides):
+            return hf_jobs.command("train", "config.yaml", "train.epochs=1", *overrides)
+
+        hf_jobs.model("llama", vocab_size=262, num_hidden_layers=1).save_pretrained("other")
+        assert train("run_dir=run")[0] == hf_jobs.command("export", "run", "adapter")[0] == 0
+        prefix = "{_target_: peft.PrefixTuningConfig, task_type: CAUSAL_LM, num_virtual_tokens: 2}"
+        for overrides, why in [
+            (["init_from=adapter", "model.model._args_=[other]"], "was trained on chat"),
+            (["init_from=run", "model.model._args_=[other]"], "adapters without their base"),
+            (["init_from=run", "model.peft_config.lora_alpha=1"], "lora_alpha=32"),
+            (["init_from=adapter", "model.peft_config.init_lora_weights=olora"], "bases differ"),
+            ([f"model.peft_config={prefix}"], "Set train.recompute: false"),
+            (["data.train.source=pairs.jsonl"], "need a loss of their own"),
+            (["data.collate=null"], "Set data.collate to a tpuloop.PadCollate"),
+            (["data.collate.lengths=[8]"], "PadCollate's lengths end at 8"),
+        ]:
+            status, said = train(*overrides)
+            assert status == 2 and why in said, said
+        shutil.copytree("chat", "copy")
+        assert train("init_from=adapter", "model.model._args_=[copy]")[0] == 0
+
+    isolated(attempts, env=HF)
 
 
 def test_the_example_of_release_0_2_still_runs():

@@ -20,7 +20,7 @@ from tpuloop.hf.export import adapter_tensors, fit_config, merged, trained_model
 from tpuloop.process import warn
 from tpuloop.state import ATTRIBUTES
 from tpuloop.weights.files import flatten
-from tpuloop.weights.init_from import best_match
+from tpuloop.weights.init_from import best_match, is_run
 
 WEIGHTS = "model.safetensors"
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -222,6 +222,11 @@ def check_base_is_whole(files: dict[str, bytes], names: Collection[str]) -> None
         return
     with contextlib.suppress(ConfigError):  # the adapter can be written without this look
         location = recorded_base(adapter, cached_only=True)
+        if is_run(location):
+            warn(
+                f"this adapter's base is the run {base}, which Transformers cannot open. Export "
+                "that too, and load the adapter on its export. Or add --merge."
+            )
         match = best_match(trained_model(files, list(names)), location, "", [], want_base=True)
         held = set(map(match.aliases.get, json.loads(files[ADAPTER_NAMES])["names"].values()))
         if drawn := [match.aliases[n] for n in match.missing if match.aliases[n] not in held]:

@@ -36,6 +36,8 @@ class Pack(Composed):
         count = indexed_length("Pack's dataset", dataset)
         if lengths is None and hasattr(dataset, "token_counts"):  # as Chats has
             lengths = dataset.token_counts
+            if dataset.has_pairs:
+                raise BadArgument("Pack cannot take chosen and rejected pairs: use PadCollate")
             if (longest := lengths.max()) > self.length:
                 raise BadArgument(
                     f"Pack's length is {length:,}, so it would part an answer from its prompt in a "

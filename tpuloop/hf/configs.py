@@ -204,6 +204,21 @@ def check_adapter_settings(model: Any, saved: dict[str, Any], location: str) -> 
             )
 
 
+def check_adapter_start(model: Any, saved: dict[str, Any], location: str) -> None:
+    """Some ways to start an adapter take its first values out of the base."""
+    starts = (
+        saved.get("init_lora_weights"),
+        getattr(model.active_peft_config, "init_lora_weights", None),
+    )
+    if starts[0] != starts[1] and any(
+        str(s).startswith(("pissa", "olora", "corda")) for s in starts
+    ):
+        raise ConfigError(
+            f"init_from: the adapter in {location} has init_lora_weights={starts[0]}, and the "
+            f"model has {starts[1]}, so their bases differ. Make them equal."
+        )
+
+
 def base_of(saved: dict[str, Any], location: str) -> str:
     """Where an adapter's base is. Only an adapter from the hub leads to a download."""
     if not saved.get("base_model_name_or_path"):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from tpuloop.data import batches
 from tpuloop.data.batches import Collate
 from tpuloop.data.padding import PadCollate
-from tpuloop.errors import Error
-from tpuloop.hf import is_unmodified, models_in, unwrapped
+from tpuloop.errors import ConfigError, Error
+from tpuloop.hf import has_adapters, is_unmodified, models_in, unwrapped
 from tpuloop.hf.patches import (
     TPUS,
     balance_without_padding,
@@ -75,6 +75,14 @@ def _may_be_packed(inputs: dict[str, Any]) -> bool:
 
 def _do_nothing(*_: Any, **__: Any) -> None:
     pass
+
+
+def check_can_recompute(model: Any) -> None:
+    if has_adapters(model) and model.active_peft_config.peft_type == "PREFIX_TUNING":
+        raise ConfigError(
+            "prefix tuning keeps its prefix in the model's cache, which a layer that runs twice "
+            "cannot use. Set train.recompute: false."
+        )
 
 
 def recompute_layers(module: nn.Module, device_type: str) -> bool:

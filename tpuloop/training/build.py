@@ -21,7 +21,7 @@ from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
-from tpuloop.data import chats_of, length_of, packs_of
+from tpuloop.data import Composed, chats_of, length_of, packs_of
 from tpuloop.data.batches import Collate
 from tpuloop.data.feed import Feed, FeedOptions
 from tpuloop.data.padding import PadCollate
@@ -142,7 +142,7 @@ class Builder:
         if config.init_from and not all_is_saved:
             from tpuloop.weights.init_from import init_from
 
-            offered = init_from(model, config)
+            offered = init_from(model, config, is_new=saved is None)
         elif config.init_from and saved and _hf_support(model):
             from tpuloop.hf.configs import recall_configs
 
@@ -223,14 +223,32 @@ def place(module: nn.Module, state: State, backend: Backend) -> None:
 
 
 def open_feed(name: str, dataset: Any, collate: Collate | None, options: FeedOptions) -> Feed:
-    if isinstance(collate, PadCollate) and hasattr(dataset, "token_counts"):
-        collate.length_for(int(dataset.token_counts.max()))  # refuse now, and not in mid-run
+    if isinstance(dataset, Composed) and chats_of(dataset)[:1] == [dataset]:
+        _check_chats(name, dataset, collate, options)
     if length_of(name, dataset) is not None:
         return Feed(name, dataset, collate, options)
 
     from tpuloop.data.stream import StreamFeed
 
     return StreamFeed(name, dataset, collate, options)
+
+
+def _check_chats(name: str, chats: Any, collate: Collate | None, options: FeedOptions) -> None:
+    """Refuse now what would fail at some batch."""
+    config, engine, counts = options.config, options.engine, chats.token_counts
+    if chats.has_pairs and not (overrides(engine, "loss") or overrides(engine, "update")):
+        raise ConfigError(
+            f"{name} has chosen and rejected answers, which need a loss of their own, as in "
+            "examples/dpo.py. To train on only the chosen ones, make those the rows' completions."
+        )
+    rows = config.data.batch_size // config.train.accumulate // options.group.size
+    if isinstance(collate, PadCollate):
+        collate.length_for(int(counts.max()))
+    elif collate is None and rows > 1 and counts.min() < counts.max():
+        raise ConfigError(
+            f"the chats of {name} have different lengths. Set data.collate to a "
+            "tpuloop.PadCollate, or put them in a tpuloop.Pack."
+        )
 
 
 def adapt_to_model(feed: Feed, engine: Any) -> None:
@@ -255,6 +273,8 @@ def _recompute_blocks(model: nn.Module, setting: bool | list[str], device_type: 
     from tpuloop.backends.recompute import find_blocks, recompute_calls
 
     hf = _hf_support(model)
+    if hf:
+        hf.check_can_recompute(model)
     if setting is True and hf and hf.recompute_layers(model, device_type):
         return
     for block in find_blocks(model, setting):

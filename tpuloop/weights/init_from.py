@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import fnmatch
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,7 +21,7 @@ from tpuloop.checkpoint.slices import cast, loaded, tensor_checksum
 from tpuloop.checkpoint.snapshot import state_of
 from tpuloop.config.schema import Config
 from tpuloop.errors import ConfigError, did_you_mean, some
-from tpuloop.hf import HUB, configs, download, has_adapters
+from tpuloop.hf import ADAPTER_CONFIG, HUB, configs, download, has_adapters, recorded_base
 from tpuloop.process import say
 from tpuloop.weights import files
 
@@ -28,13 +29,18 @@ from tpuloop.weights import files
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|orig_module|(fsdp|checkpoint)_wrapped_module)\.")
 
 
-def init_from(model: nn.Module, config: Config) -> dict[str, Tensor]:
+def init_from(model: nn.Module, config: Config, is_new: bool = True) -> dict[str, Tensor]:
     """Returns the values of the tensors on the meta device, which are not read yet."""
     location, prefix = str(config.init_from), config.init_prefix or ""
     match = best_match(model, location, prefix, config.init_skip)
     later = {}
+    if is_new and has_adapters(model) and (settings := _adapter_of_run(location)):
+        configs.check_adapter_settings(model, settings, location)
     if isinstance(match, _AdapterMatch):
         configs.check_adapter_settings(model, match.settings, location)
+        if is_new:
+            configs.check_adapter_start(model, match.settings, location)
+            _check_same_base(model, match)
         if any(t.is_meta for name, t in match.own.items() if name not in match.aliases):
             base = configs.base_of(match.settings, location)
             of_base = best_match(model, base, "", config.init_skip, want_base=True)
@@ -47,6 +53,38 @@ def init_from(model: nn.Module, config: Config) -> dict[str, Tensor]:
         configs.note_base(model, location)
     configs.take_generation_config(model, location)
     return later | _load(model, match)
+
+
+def _adapter_of_run(location: str) -> dict[str, Any]:
+    def read(checkpoint: Checkpoint) -> dict[str, Any]:
+        has_one = ADAPTER_CONFIG in checkpoint.manifest.files
+        return json.loads(checkpoint.file(ADAPTER_CONFIG)) if has_one else {}
+
+    return read_from(location, "latest", read) if is_run(location) else {}
+
+
+def is_run(location: str) -> bool:
+    if location.startswith(HUB):
+        return False
+    folder = RunFolder(location)
+    return not os.path.isfile(folder.url) and folder.contents().has_saved
+
+
+def _check_same_base(model: Any, adapter: _AdapterMatch) -> None:
+    """If the adapter names another base than the model does, and that is at hand, compare them."""
+    name = adapter.settings.get("base_model_name_or_path")
+    if name in (None, "", model.active_peft_config.base_model_name_or_path):
+        return
+    try:
+        base = best_match(model, recorded_base(adapter.settings, True), "", [], want_base=True)
+    except ConfigError:
+        return
+    pairs = ((t, base.own[n]) for n, t in base.taken.items() if n not in adapter.aliases)
+    if not all(own.is_meta or t.shape != own.shape or same(t, own) for t, own in pairs):
+        raise ConfigError(
+            f"init_from: the adapter in {adapter.location} was trained on {name}, and the model "
+            "has other weights. Build the model from that base."
+        )
 
 
 def best_match(
@@ -105,8 +143,9 @@ def _has_sum(tensor: Tensor | None, checksum: str) -> bool:
 def _refuse_adapter(model: nn.Module, location: str) -> NoReturn:
     if has_adapters(model):
         raise ConfigError(
-            f"init_from: {location} has adapters without their base. Use the folder from: "
-            f"tpuloop export {location} OUT"
+            f"init_from: {location} has adapters without their base, and the model does not have "
+            "that base's weights. Build it from that base with from_pretrained, or use the folder "
+            f"from: tpuloop export {location} OUT"
         )
     raise ConfigError(
         f"init_from: {location} is a PEFT adapter, and the model has none. Wrap the model with "
@@ -184,12 +223,11 @@ def _read(location: str, prefix: str, defer: bool) -> tuple[files.Values, dict[s
             )
         return list(files.flatten(weights, prefix))
 
-    folder = RunFolder(location)
-    if not os.path.isfile(folder.url) and folder.contents().has_saved:
+    if is_run(location):
         return read_from(
             location, "latest", lambda c: (model_of(c), c.about("model").get("frozen") or {})
         )
-    return files.read(folder.url), {}
+    return files.read(RunFolder(location).url), {}
 
 
 def _unreadable(values: files.Values) -> list[str]:

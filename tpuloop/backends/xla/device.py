@@ -22,7 +22,7 @@ from tpuloop.backends import tpu
 from tpuloop.backends.base import Batches, Device, Monitor
 from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
 from tpuloop.backends.xla import private
-from tpuloop.backends.xla.patches import OnRead, patch_attention
+from tpuloop.backends.xla.patches import OnRead, patch_attention, patch_parametrize
 from tpuloop.backends.xla.spmd import checked_monitor
 from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
@@ -47,6 +47,7 @@ class XlaDevice(Device):
         if xr.device_type() == "TPU":
             self.chip = f"TPU {''.join(tpu.generations()[:1])}"
         patch_attention()
+        patch_parametrize()
 
     def fp32_is_bf16(self) -> bool:
         return xr.device_type() == "TPU" and torch_xla.backends.get_mat_mul_precision() == "default"

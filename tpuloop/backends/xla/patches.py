@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 _READS = {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"}
@@ -20,6 +21,16 @@ def patch_attention() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", _attention, "AutocastXLA")
     return library
+
+
+@functools.cache
+def patch_parametrize() -> None:
+    """Adding a parametrization sets a weight to itself, after which XLA refuses any change to it.
+
+    PEFT does that at each call of a layer of experts.
+    """
+    set_ = parametrize._maybe_set
+    vars(parametrize)["_maybe_set"] = lambda a, b: None if a is b and a.is_xla else set_(a, b)
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:

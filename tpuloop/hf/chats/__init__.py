@@ -68,6 +68,7 @@ class Chats(Composed):
         whole = lengths.max(1) <= length
         self._scored = int(records["scored"][chosen[whole]].sum(dtype=np.int64))
         self._cut = np.flatnonzero(~whole).tolist()
+        self.has_pairs = sides == 2
         self.token_counts = self._lengths.max(1)  # Pack reads them
 
     def _fit(self, long: np.ndarray, too_long: str, name: str) -> np.ndarray:
@@ -106,7 +107,7 @@ class Chats(Composed):
         return [np.fromfile(self._file, TOKEN, n, offset=at * TOKEN.itemsize) for at, n in pairs]
 
     def __repr__(self) -> str:
-        what = "pairs" if self._starts.shape[1] == 2 else "samples"
+        what = "pairs" if self.has_pairs else "samples"
         return f"Chats: {len(self):,} {what} of {self._lengths.sum():,} tokens, from {self._name}"
 
     def preview(self, filled: float | None) -> list[str]:

@@ -81,13 +81,15 @@ class File(Source):
             with fsspec.open(self._path) as file:
                 yield from iter(lambda: file.read(_BLOCK), b"")
         except (OSError, ImportError, ValueError) as error:
-            why = getattr(error, "strerror", None) or repr(error)
+            why = "there is no such file" if isinstance(error, FileNotFoundError) else error
             raise BadArgument(f"Chats cannot read {self.name}: {why}") from None
 
 
 def source_of(source: Any) -> Source:
     if isinstance(source, str | os.PathLike):
         return File(os.fspath(source))
+    if isinstance(source, list | tuple) and source and isinstance(source[0], str | os.PathLike):
+        raise BadArgument("Chats takes one file. For several, put a Chats for each in a Mix.")
     if isinstance(source, list | tuple) or (
         hasattr(source, "features") and hasattr(source, "__len__")
     ):
@@ -125,21 +127,23 @@ def _parsed(line: str) -> Any:
         return Unreadable(f"it is not a whole JSON value: {error.msg}, at column {error.pos + 1}")
 
 
-def _table(file: IO[bytes], separator: str) -> Rows:
+def _table(file: IO[bytes]) -> Rows:
     """Rows are numbered as in a spreadsheet, where the header is the first."""
     csv.field_size_limit(2**31 - 1)
     text = io.TextIOWrapper(file, "utf-8-sig")
-    numbered = enumerate(csv.reader(text, delimiter=separator, strict=True), 1)
+    numbered = enumerate(csv.reader(text, strict=True), 1)
     rows = ((number, cells) for number, cells in numbered if "".join(cells).strip())
     _, names = next(rows, (0, list[str]()))
     named = [name.strip().lower() for name in names if name.strip()]
+    if len(named) == 1 and named != ["text"]:
+        raise ValueError(f"its header has one column, {names}. Save it with commas between cells")
     if len(set(named)) < len(named):
         raise ValueError(f"two of its columns have one name: {names}")
     for number, cells in rows:
         if len(cells) == len(names):
             yield number, dict(zip(names, cells, strict=True))
         else:
-            why = f"it has {len(cells)} cells between {separator!r}, and the header is {names}"
+            why = f"it has {len(cells)} cells, and the header is {names}"
             yield number, Unreadable(why)
 
 
@@ -163,6 +167,5 @@ _READERS: dict[str, Any] = {
     ".ndjson": _json,
     ".json": _json,
     ".parquet": _parquet,
-    ".csv": lambda file: ("row", _table(file, ",")),
-    ".tsv": lambda file: ("row", _table(file, "\t")),
+    ".csv": lambda file: ("row", _table(file)),
 }

@@ -36,11 +36,15 @@ def parse(row: Any) -> list[Chat] | str:
     if not isinstance(row, Mapping):
         raise BadRow(f"it should be an object with fields, not {row!r:.60}")
     fields = _fields(row)
+    _check_fields(fields)
     if "chosen" in fields or "rejected" in fields:
         return _pair(fields)
-    if name := _first(fields, _CHATS):
-        return [_chat(fields, [], _turns(fields[name], name))]
     answer = _first(fields, _ANSWERS)
+    if name := _first(fields, _CHATS):
+        turns = _turns(fields[name], name)
+        if answer and turns[-1]["role"] != "assistant":
+            return [_chat(fields, turns, _said("assistant", fields, answer))]
+        return [_chat(fields, [], turns)]
     if answer and _first(fields, _PROMPTS + _INPUTS):
         return [_chat(fields, _prompt(fields), _said("assistant", fields, answer))]
     if "text" in fields and not answer:
@@ -49,6 +53,19 @@ def parse(row: Any) -> list[Chat] | str:
         f"it has values for {some(map(repr, fields), 8) or 'nothing'}, and needs messages, "
         "conversations, prompt and completion, instruction and output, chosen and rejected, or text"
     )
+
+
+def _check_fields(fields: dict[str, Any]) -> None:
+    """Refuse what would otherwise be left out, or be trained on against the row's own word."""
+    if all(isinstance(value, Mapping) and "0" in value for value in fields.values() or [None]):
+        raise BadRow('it holds whole columns. In pandas, give to_json orient="records"')
+    if fields.get("weight", 1) != 1 or fields.get("label") is False:
+        raise BadRow("its weight or label says not to train on it as it is, so leave the row out")
+    if not _first(fields, _CHATS):
+        for names in (("prompt", "instruction"), ("prompt", "question"), _ANSWERS):
+            given = [name for name in names if name in fields]
+            if any(fields[name] != fields[given[0]] for name in given):
+                raise BadRow(f"it has both {' and '.join(given)}: keep the one that you mean")
 
 
 def _pair(fields: dict[str, Any]) -> list[Chat]:
@@ -66,13 +83,16 @@ def _pair(fields: dict[str, Any]) -> list[Chat]:
 
 
 def _prompt(fields: dict[str, Any]) -> list[Turn]:
-    name, extra = _first(fields, _PROMPTS), _first(fields, _INPUTS)
+    name = _first(fields, _PROMPTS)
     if whole := _first(fields, _CHATS):
         return _turns(fields[whole], whole)
     if name and _is_turns(fields[name]):
         return _turns(fields[name], name)
-    parts = [_text(fields[each], each) for each in (name, extra) if each]
-    question = _not_empty("\n\n".join(part for part in parts if part.strip()), "prompt")
+    parts = dict.fromkeys(
+        _text(fields[each], each) for each in _PROMPTS + _INPUTS if each in fields
+    )
+    if not (question := "\n\n".join(part for part in parts if part.strip())):
+        raise BadRow("it has no prompt")
     history = _decoded(fields.get("history") or [], "history", list)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BadRow("history should be a list of [question, answer] pairs")
@@ -89,8 +109,14 @@ def _said(role: str, fields: dict[str, Any], name: str) -> list[Turn]:
 def _chat(fields: dict[str, Any], prompt: list[Turn], rest: list[Turn]) -> Chat:
     """No turn of `prompt` is scored, nor a greeting that follows nothing."""
     system = _first(fields, ("system", "system_prompt"))
-    if system and (prompt + rest)[0]["role"] != "system":
-        prompt = [{"role": "system", "content": _text(fields[system], system)}, *prompt]
+    if system:
+        turn, first = (
+            {"role": "system", "content": _text(fields[system], system)},
+            (prompt + rest)[0],
+        )
+        if first["role"] == "system" and first["content"] != turn["content"]:
+            raise BadRow(f"it has both {system} and a system turn: keep the one that you mean")
+        prompt = prompt if first["role"] == "system" else [turn, *prompt]
     turns = prompt + rest
     answers = [
         number
@@ -135,6 +161,8 @@ def _turn(given: Any, where: str) -> Turn:
         turn["tool_calls"] = [
             _call(c, where) for c in (calls if isinstance(calls, list) else [calls])
         ]
+    if turn.pop("train", True) is False:
+        turn["weight"] = 0
     if turn.get("weight", 1) not in (0, 1):
         raise BadRow(f"{where} has the weight {turn['weight']!r}, which should be 0 or 1")
     role = _ROLE_OF[speaker]
@@ -201,7 +229,8 @@ def _decoded(value: Any, what: str, kind: Any) -> Any:
         try:
             value = json.loads(value)
         except ValueError as error:
-            raise BadRow(f"{what} should be JSON, not {value!r:.60}: {error}") from None
+            why = f"{what} should be JSON, as json.dumps writes it, not {value!r:.60}: {error}"
+            raise BadRow(why) from None
     value = list(value) if isinstance(value, tuple) else value
     if not isinstance(value, kind):
         raise BadRow(f"{what} should be {'a list' if kind is list else 'an object'}: {value!r:.60}")

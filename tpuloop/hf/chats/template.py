@@ -21,6 +21,7 @@ _FIXED_DATE = (
     + " }}{% endmacro %}\n"
 )
 _MARKER = "tpuloopMarker0"
+_REASONING = "reasoning_content", "reasoning", "thinking"
 _LONGEST_END = 64  # characters
 
 
@@ -81,7 +82,7 @@ class Template:
         texts: list[Text] = []
         for number in chat.answers:
             text, start = self._through_answer(chat, number)
-            _check_tools(chat, number, text, start)
+            _check_nothing_is_lost(chat, number, text, start)
             goes_on = texts and text[:start].startswith(texts[-1].text)
             earlier = texts.pop().scored if goes_on else []
             texts.append(Text(text, [*earlier, (start, len(text))]))
@@ -102,11 +103,18 @@ class Template:
             if not (found and found_too and prompt.endswith(opening)):
                 raise BadRow(f"the chat template does not render turn {number}")
             history = prompt.removesuffix(opening)
-            whole, start = history + rest, len(history) + _shared(opening, rest)
+            whole, start = history + rest, len(history) + self._shared(opening, rest)
         whole = whole.removesuffix(self._surplus)
         if not whole[start:].strip():
             raise BadRow(f"the chat template does not render turn {number + 1}")
         return whole + ending, start
+
+    def _shared(self, opening: str, rest: str) -> int:
+        """The length of their common beginning, which ends in no special token's middle."""
+        pairs = enumerate(zip(opening, rest, strict=False))
+        count = next((n for n, (a, b) in pairs if a != b), min(len(opening), len(rest)))
+        spans = (token.span() for token in self._added.finditer(opening))
+        return next((start for start, end in spans if start < count < end), count)
 
     def _ending(self, chat: Chat, number: int, whole: str) -> str:
         """For a template with no token after an answer: the next role's, at which a model stops."""
@@ -139,12 +147,6 @@ class Template:
             raise BadRow(f"the chat template refuses it: {error}") from None
 
 
-def _shared(one: str, other: str) -> int:
-    """The length of their common beginning."""
-    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))
-
-
 def _with_encoded_calls(turn: Turn) -> Turn:
     def encoded(function: dict[str, Any]) -> dict[str, Any]:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
@@ -153,9 +155,24 @@ def _with_encoded_calls(turn: Turn) -> Turn:
     return {**turn, "tool_calls": calls} if calls else turn
 
 
-def _check_tools(chat: Chat, number: int, text: str, start: int) -> None:
-    """A template that knows no tools leaves them out with no word."""
-    for call in chat.turns[number].get("tool_calls", []):
+def _has_words(text: str, said: str) -> bool:
+    """A template may change the spaces and the tags in what was said."""
+    if said in text:
+        return True
+    dense = "".join(text.split())
+    return all("".join(part.split()) in dense for part in re.split(r"<[^<>\s]+>", said))
+
+
+def _check_nothing_is_lost(chat: Chat, number: int, text: str, start: int) -> None:
+    """A template leaves out with no word what it does not know, such as tools or reasoning."""
+    answer = chat.turns[number]
+    for name in _REASONING if "tool_calls" in answer else (*_REASONING, "content"):
+        if isinstance(said := answer.get(name), str) and not _has_words(text, said):
+            raise BadRow(
+                f"the chat template leaves out {name} of turn {number + 1}, or part of it. Remove "
+                "that from the row, or give Chats a tokenizer whose template keeps it"
+            )
+    for call in answer.get("tool_calls", []):
         if (name := call["function"]["name"]) not in text[start:]:
             raise BadRow(f"the chat template leaves out the call of {name} in turn {number + 1}")
     for tool in chat.options.get("tools", []):
