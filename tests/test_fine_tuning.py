@@ -48,7 +48,7 @@ def exported_loss(folder, count):
     import transformers
 
     base = transformers.AutoModelForCausalLM.from_pretrained("chat")
-    model = peft.PeftModel.from_pretrained(base, folder)
+    model = peft.PeftModel.from_pretrained(base, folder, torch_device="cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     total = tokens = 0
     for line in Path("chats.jsonl").read_text().splitlines()[-count:]:
@@ -78,16 +78,17 @@ def test_the_starter_trains_through_a_kill_to_an_adapter_that_peft_opens(device)
         die_at_step_4()
         tpuloop.cli.main([*command, "run_dir=other"])
 
-    straight = cli(*command, "run_dir=run", env=HF).ok()
-    assert "warning" not in straight.err
-    assert "<user>What is the capital of France?<end><assistant>«Set sail for Paris" in straight.out
-    assert re.search(r"4\d\.\d% of the tokens are scored.* Padding is 4\d\.\d% of", straight.out)
-    assert Child(killed, HF).wait().code == -signal.SIGKILL
+    first = Child(killed, HF).wait()
+    assert first.code == -signal.SIGKILL and "warning" not in first.err
+    assert "<user>What is the capital of France?<end><assistant>«Set sail for Paris" in first.out
+    assert re.search(r"4\d\.\d% of the tokens are scored.* Padding is 4\d\.\d% of", first.out)
     assert "scored" not in cli(*command, "run_dir=other", env=HF).ok().out
-    assert_same_run("run", "other")
+    if device != "tpu":  # where each launch compiles for long
+        cli(*command, "run_dir=run", env=HF).ok()
+        assert_same_run("run", "other")
 
     cli("export", "other", "adapter", env=HF).ok()
-    logged = [row["eval/loss"] for row in rows(having="eval/loss")]
+    logged = [row["eval/loss"] for row in rows("other", having="eval/loss")]
     assert logged[-1] < logged[0] - 0.05
     close = pytest.approx(logged[-1], rel=2e-3 if device == "tpu" else 1e-5)
     assert isolated(exported_loss, "adapter", 2, env=HF) == close

@@ -84,7 +84,8 @@ def generate(
             each.keys, each.values, each.cumulative_length = (next(cached) for _ in range(3))
         return advance(rows, rows.last, rows.positions)
 
-    with _in_eval_mode(model):
+    # A model that train.compile has compiled would compile again for the cache, and may fail on it.
+    with _in_eval_mode(model), torch.compiler.set_stance("force_eager"):
         zeros = torch.zeros_like(ids[:, :1])
         blank = zeros.expand(-1, max_new_tokens) + padding
         state = advance(_Rows(blank, zeros, zeros, zeros, zeros.bool(), zeros), ids, positions)
