@@ -43,7 +43,7 @@ setup(
         # torch_xla's own `tpu` extra pins libtpu 0.0.21, which has no wheel for Python 3.13.
         "tpu": [*XLA_TORCH, "torch_xla==2.9.0", "libtpu>=0.0.21,<0.0.22", "tpu-info"],
         "torchtpu": ["torch==2.14.1", "torch_tpu>=0.2,<0.3"],
-        "hf": ["transformers>=5", "peft", "ijson>=3.5", "pyarrow"],
+        "hf": ["transformers>=5.21", "peft>=0.21", "ijson>=3.5", "pyarrow"],
         "examples": ["scikit-learn", "tpuloop[hf]"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb>=0.19"],

@@ -18,14 +18,18 @@ import tpuloop
 class Dpo(tpuloop.Engine):
     def setup(self):
         self.beta = self.config.params["beta"]
+        if not hasattr(self.state.model, "disable_adapter"):
+            raise tpuloop.ConfigError("the model needs PEFT's adapters: its base is the reference")
 
     def loss(self, batch):
         return {name: values.mean() for name, values in self.metrics(batch).items()}
 
     def metrics(self, batch):
         """A value for each pair."""
-        if "chosen" not in batch:
-            raise tpuloop.ConfigError("DPO needs rows with chosen and rejected")
+        if "chosen" not in batch or "attention_mask" in batch["chosen"]:
+            raise tpuloop.ConfigError(
+                "DPO needs rows with chosen and rejected, padded on the right"
+            )
         # A pair's two rows stay side by side, and so on one chip.
         ids, labels = (
             torch.stack([batch["chosen"][name], batch["rejected"][name]], 1).flatten(0, 1)

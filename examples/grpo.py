@@ -32,6 +32,10 @@ class Grpo(tpuloop.Engine):
     def setup(self):
         self.state.ignore("tokenizer")
         self.temperature = self.config.params["temperature"]
+        if self.config.params["group"] < 2 or self.temperature <= 0:
+            raise tpuloop.ConfigError("GRPO needs a group of 2 or more, and a temperature above 0")
+        if self.config.data.collate.get("side") != "left":
+            raise tpuloop.ConfigError("answers follow their prompts: set data.collate.side to left")
 
     def save_extras(self, folder):
         self.tokenizer.save_pretrained(folder)
@@ -87,6 +91,8 @@ class Problems(torch.utils.data.Dataset):
     """Each chat up to its first answer, and that answer's tokens as `labels`."""
 
     def __init__(self, chats):
+        if "chosen" in chats[0]:
+            raise tpuloop.ConfigError("GRPO needs rows with one answer, not chosen and rejected")
         self.chats = chats
 
     def __len__(self):

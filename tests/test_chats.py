@@ -234,7 +234,7 @@ def test_every_kind_of_file_gives_the_same_samples_with_no_request():
     Path("small.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
     with open("table.csv", "w", newline="", encoding="utf-8-sig") as file:
         cells = [[row["system"], *(turn["content"] for turn in row["messages"])] for row in rows]
-        csv.writer(file).writerows([["System", " Prompt", "Completion"], *cells, ["", "", ""]])
+        csv.writer(file).writerows([["System", "Prompt ", "Completion"], *cells, ["", "", ""]])
     table = datasets.Dataset.from_list(rows)
     table.to_parquet("columns.parquet")
     hf_jobs.tokenizer().save_pretrained("tokenizer")
@@ -244,6 +244,9 @@ def test_every_kind_of_file_gives_the_same_samples_with_no_request():
         for source in [*files, "columns.parquet", table, datasets.DatasetDict(train=table)]:
             assert shown(tpuloop.Chats(source, "tokenizer", 99)) == expected, source
     assert not look_up.called
+    for text in ("prompt;completion\na, b;c", 'prompt, completion\n"a, b", c'):
+        Path("other.csv").write_text(text)
+        assert shown(chats("other.csv")) == ["<user>a, b<end><assistant>[c<end>]"]
     assert shown(chats(table.select([1]))) == expected[1:]
 
 
@@ -278,7 +281,7 @@ def test_a_bad_row_is_named_with_its_cause():
         "c.json": (b'[{"text": "a"}, {"text"', "c.json cannot be read after row 1"),
         "d.jsonl": (b"\n", "there are no rows in d.jsonl"),
         "e.parquet": (b"text", "e.parquet cannot be read"),
-        "g.csv": (b"prompt;completion\na;b\n", "Save it with commas"),
+        "g.csv": (b"prompt\tcompletion\na\tb\n", "Save it with commas"),
         "h.json": (b'{"prompt": {"0": "a"}, "completion": {"0": "b"}}', 'orient="records"'),
         "i.json": (b'{"prompt": "a", "instruction": "b", "output": "c"}', "both prompt and instr"),
         "j.json": (b'{"prompt": "a", "completion": "b", "label": false}', "not to train on it"),

@@ -114,13 +114,22 @@ def test_it_stops_once_all_rows_have_ended_and_names_a_model_that_it_cannot_serv
         model.register_forward_pre_hook(lambda *_: calls.append(1))
         _, mask = tpuloop.generate(model, IDS, MASK, 50, eos_token_id=list(range(50)))
         assert len(calls) == 1 and mask.sum(1).tolist() == [1, 1, 1]
+        _, mask = tpuloop.generate(
+            tiny("gpt2", n_positions=8), IDS[1:], MASK[1:] * (MASK[1:, 2:3]), 4, eos_token_id=[]
+        )
+        assert mask.sum(1).tolist() == [4, 0]  # padding takes no position, and no prompt no answer
 
         prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
         hybrid = tf.Lfm2Config(**hf_jobs.DECODER, layer_types=["conv", "full_attention"])
+        windowed = tf.GPTNeoConfig(
+            vocab_size=50, hidden_size=16, num_layers=1, attention_types=[[["local"], 1]]
+        )
         for other, why in [
             (hf_jobs.model("t5"), "T5ForConditionalGeneration, since it is not one of"),
             (tf.Lfm2ForCausalLM(hybrid), "Lfm2ForCausalLM, since it has layers"),
             (peft.get_peft_model(tiny("llama"), prompts), "learned prompt"),
+            (hf_jobs.lora(tiny("llama"), alora_invocation_tokens=[3]), "act only after tokens"),
+            (tf.GPTNeoForCausalLM(windowed), "GPTNeoForCausalLM, since .* fixed size"),
             (torch.nn.Linear(1, 1), "cannot serve Linear"),
             (tiny("gpt2", n_positions=8), "do not fit the 8 positions"),
         ]:

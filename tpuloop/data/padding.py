@@ -64,7 +64,8 @@ class PadCollate:
 
     def _sequences(self, rows: list[dict[Any, Any]]) -> dict[Any, list[torch.Tensor]]:
         """Those to pad, by their field."""
-        fields = [field for field in self.values if field in rows[0]]
+        wanted = [*self.values, "attention_mask"] if self.side == "left" else self.values
+        fields = [field for field in wanted if field in rows[0]]
         sequences = {field: [torch.as_tensor(row[field]) for row in rows] for field in fields}
         sequences = {field: each for field, each in sequences.items() if each[0].dim()}
         if not self._required and _are_multi_label(sequences):

@@ -52,14 +52,14 @@ def generate(
     inner = _servable(model)
     _check_arguments(inner, input_ids, attention_mask, max_new_tokens, temperature, top_p)
     device, settings = inner.device, inner.generation_config
-    given = settings.eos_token_id if eos_token_id is None else eos_token_id
-    ends = torch.tensor([] if given is None else given, dtype=torch.int64).flatten().tolist()
+    ends = _end_tokens(settings.eos_token_id if eos_token_id is None else eos_token_id)
     padding = next(each for each in (settings.pad_token_id, *ends, 0) if each is not None)
     if device.type in TPUS:
         adapt_to_tpu(model, device.type)
     _sync(device)
 
     ids, mask, positions = _on_the_left(input_ids.to(device), attention_mask.to(device))
+    is_empty = mask[:, -1:] == 0  # a row with no prompt gets no answer
     mask = F.pad(mask, (0, max_new_tokens), value=1)  # a causal model hides what is still to come
     count = inner.config.get_text_config(decoder=True).num_hidden_layers
     # Whole layers also where a window slides, whose own layers change their shapes as they fill.
@@ -88,8 +88,8 @@ def generate(
     with _in_eval_mode(model), torch.compiler.set_stance("force_eager"):
         zeros = torch.zeros_like(ids[:, :1])
         blank = zeros.expand(-1, max_new_tokens) + padding
-        state = advance(_Rows(blank, zeros, zeros, zeros, zeros.bool(), zeros), ids, positions)
-        del ids, positions, zeros, blank  # or XLA would keep them as results
+        state = advance(_Rows(blank, zeros, zeros, zeros, is_empty, zeros), ids, positions)
+        del ids, positions, zeros, blank, is_empty  # or XLA would keep them as results
         _sync(device)
         step, look_every = _repeated(next_token, device), _LOOK_EVERY if device.type != "cpu" else 1
         for done in range(1, max_new_tokens):
@@ -100,6 +100,13 @@ def generate(
     layers.clear()
     tokens, lengths = state[:2]
     return tokens, (torch.arange(max_new_tokens, device=device) < lengths).long()
+
+
+def _end_tokens(given: Any) -> list[int]:
+    try:
+        return torch.as_tensor([] if given is None else given).long().flatten().tolist()
+    except (TypeError, ValueError):
+        raise BadArgument(f"eos_token_id should be a token's id, or some, not {given!r}") from None
 
 
 def _on_the_left(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -115,7 +122,7 @@ def _on_the_left(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _choose(logits: Tensor, temperature: float, top_p: float) -> Tensor:
     if temperature == 0:
         return logits.argmax(-1)
-    logits = (logits / temperature).log_softmax(-1)
+    logits = ((logits - logits.amax(-1, keepdim=True)) / temperature).log_softmax(-1)
     if top_p < 1:
         logits = logits.masked_fill(logits < _threshold(logits, top_p), -torch.inf)
     # The highest score plus Gumbel noise is a draw, and needs no sum over the vocabulary.
@@ -171,33 +178,40 @@ def _arguments(model: Any) -> set[str]:
 def _servable(model: Any) -> Any:
     """The Transformers model in it."""
     inner = unwrapped(model) if isinstance(model, nn.Module) else None
+    adapters = model.active_peft_config if has_adapters(model) else None
     if inner is None or not inner.can_generate() or inner.config.is_encoder_decoder:
-        why = "it is not one of Transformers' causal language models"
-    elif has_adapters(model) and model.active_peft_config.is_prompt_learning:
+        why = "it is not one of Transformers' causal language models, bare or in PEFT's wrapper"
+    elif getattr(adapters, "is_prompt_learning", False):
         why = "its learned prompt changes the length of its input"
+    elif getattr(adapters, "alora_invocation_tokens", None):
+        why = "its adapters act only after tokens that they must see at each call"
     elif "position_ids" not in _arguments(inner) or _arguments(inner).isdisjoint(_CACHE_NAMES):
         why = "it does not take position_ids and a cache of keys and values"
     elif getattr(inner, "_is_stateful", False) or not _ATTENTION.issuperset(
         getattr(inner.config.get_text_config(decoder=True), "layer_types", None) or ()
     ):
         why = "it has layers that keep another state than keys and values"
+    elif not inner._can_compile_fullgraph:  # GPT-Neo's window, for one, would be in the wrong place
+        why = "Transformers does not declare it fit for a cache of fixed size"
     else:
         return inner
     name = type(model if inner is None else inner).__name__
-    raise BadArgument(f"tpuloop.generate cannot serve {name}, since {why}. Use its own generate().")
+    advice = " Use its own generate()." if inner is not None and inner.can_generate() else ""
+    raise BadArgument(f"tpuloop.generate cannot serve {name}, since {why}.{advice}")
 
 
 def _check_arguments(
     model: Any, ids: Any, mask: Any, new: Any, temperature: float, top_p: float
 ) -> None:
-    are_tensors = isinstance(ids, Tensor) and isinstance(mask, Tensor)
-    if not are_tensors or ids.dim() != 2 or mask.shape != ids.shape or 0 in ids.shape:
+    shapes = [list(e.shape) if isinstance(e, Tensor) else type(e).__name__ for e in (ids, mask)]
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or 0 in ids.shape or shapes[0] != shapes[1]:
         raise BadArgument(
-            "generate's input_ids and attention_mask should be [rows, tokens] tensors"
+            "generate's input_ids and attention_mask should be tensors of one shape, [rows, "
+            f"tokens], but they are {shapes[0]} and {shapes[1]}"
         )
     if not isinstance(new, int) or new < 1:
         raise BadArgument(f"max_new_tokens should be a whole number from 1 on, not {new!r}")
-    if not (temperature >= 0 and 0 < top_p <= 1):
+    if temperature is None or top_p is None or not (temperature >= 0 and 0 < top_p <= 1):
         raise BadArgument(
             f"the temperature should be 0 or more, and top_p above 0 and at most 1, but they are "
             f"{temperature} and {top_p}"
@@ -208,8 +222,13 @@ def _check_arguments(
         if hasattr(config, "rope_parameters")
         else getattr(config, "max_position_embeddings", None)
     )
-    if most and ids.shape[1] + new - 1 > most:  # a TPU would repeat the last position, with no word
+    # A TPU would repeat the last position, with no word. The mask is read only if it must be.
+    if (
+        most
+        and ids.shape[1] + new - 1 > most
+        and (longest := mask.cpu().count_nonzero(1).max()) + new - 1 > most
+    ):
         raise BadArgument(
-            f"prompts of {ids.shape[1]} tokens and {new} new ones do not fit the {most} positions "
+            f"prompts of {longest} tokens and {new} new ones do not fit the {most} positions "
             f"of {type(model).__name__}"
         )

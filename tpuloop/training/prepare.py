@@ -32,6 +32,8 @@ def prepared(engine: Any, backend: Backend, stepper: Stepper, batch: Packed, tak
     if result is None:
         raise Error("prepare() should return the batch that loss() gets, and returned nothing")
     packed = pack(result)
+    if packed.tensors and not any(tensor.numel() for tensor in packed.tensors):
+        raise Error("prepare() returned no rows. To train on none, give loss() a weight of 0.")
     backend.sync(engine.state.tensors)
     return packed._replace(tensors=_spread(packed.tensors, backend))
 

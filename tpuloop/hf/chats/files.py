@@ -131,7 +131,12 @@ def _table(file: IO[bytes]) -> Rows:
     """Rows are numbered as in a spreadsheet, where the header is the first."""
     csv.field_size_limit(2**31 - 1)
     text = io.TextIOWrapper(file, "utf-8-sig")
-    numbered = enumerate(csv.reader(text, strict=True), 1)
+    # The header tells how cells are parted. The rows could not, since chats are full of commas.
+    header = next((line for line in iter(text.readline, "") if line.strip()), "")
+    mark = ";" if ";" in header and "," not in header else ","
+    text.seek(0)
+    reader = csv.reader(text, delimiter=mark, skipinitialspace=f"{mark} " in header, strict=True)
+    numbered = enumerate(reader, 1)
     rows = ((number, cells) for number, cells in numbered if "".join(cells).strip())
     _, names = next(rows, (0, list[str]()))
     named = [name.strip().lower() for name in names if name.strip()]
