@@ -32,12 +32,18 @@ def time_calls(device, ways):
     ids = torch.randint(1000, (4, 16)).to(device)
     mask = (torch.arange(16) >= torch.arange(4)[:, None]).long().to(device)
 
+    def sync(_, scores):
+        """Without one at each token, XLA's graph grows, and a call takes over 10 minutes."""
+        sys.modules["torch_xla"].sync()
+        return scores
+
     def call(way):
         before, began = compiles(), time.perf_counter()
         if way == "ours":
             tpuloop.generate(model, ids, mask, NEW, eos_token_id=999)[0].cpu()
         else:
             options = {"eos_token_id": 999, "pad_token_id": 0, **THEIRS[way]}
+            options["logits_processor"] = [sync] if device == "xla" else []
             model.generate(ids, attention_mask=mask, max_new_tokens=NEW, **options).cpu()
         return time.perf_counter() - began, compiles() - before
 

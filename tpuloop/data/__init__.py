@@ -72,8 +72,13 @@ def parts_of(dataset: Any) -> Iterator[Composed]:
             yield from parts_of(inner)
 
 
+def is_chats(dataset: Any) -> bool:
+    """Without importing Chats, which needs Transformers."""
+    return isinstance(dataset, Composed) and hasattr(dataset, "token_counts")
+
+
 def chats_of(dataset: Any) -> list[Any]:
-    return [part for part in parts_of(dataset) if hasattr(part, "token_counts")]
+    return list(filter(is_chats, parts_of(dataset)))
 
 
 def packs_of(dataset: Any) -> list[Any]:

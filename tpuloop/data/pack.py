@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from tqdm import tqdm
 
-from tpuloop.data import Composed, indexed_length
+from tpuloop.data import Composed, indexed_length, is_chats
 from tpuloop.data.batches import LOSS_MASKS, UNSCORED, loss_masks
 from tpuloop.errors import BadArgument
 
@@ -34,7 +34,7 @@ class Pack(Composed):
             raise BadArgument(f"Pack's length should be a whole number from 2 on, not {length!r}")
         self.dataset, self.datasets, self.length = dataset, [dataset], int(length)
         count = indexed_length("Pack's dataset", dataset)
-        if lengths is None and hasattr(dataset, "token_counts"):  # as Chats has
+        if lengths is None and is_chats(dataset):
             lengths = dataset.token_counts
             if dataset.has_pairs:
                 raise BadArgument("Pack cannot take chosen and rejected pairs: use PadCollate")

@@ -1,7 +1,8 @@
 """The parts of the loop in engine.py. launch.py holds them, and has a method for each phase.
 
-Starting:  ranks.py opens the devices, and build.py calls the build hooks.
-A step:    step.py, with gradients.py, scalars.py (what it reports), skip.py and defaults.py.
+Starting:  ranks.py opens the devices, build.py calls the build hooks, and packing.py checks a Pack.
+A step:    prepare.py and then step.py, with gradients.py, scalars.py (what it reports), skip.py
+           and defaults.py.
 Between:   evaluate.py, policy.py (when to save or finish), and early_exit.py (a `break`).
 A save:    checkpointer.py. entries.py and attributes/ say what is saved, and structure.py what a
            resume could not build again. The files themselves are the job of ../checkpoint/.

@@ -21,7 +21,7 @@ from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
-from tpuloop.data import Composed, chats_of, length_of, packs_of
+from tpuloop.data import chats_of, is_chats, length_of, packs_of
 from tpuloop.data.batches import Collate
 from tpuloop.data.feed import Feed, FeedOptions
 from tpuloop.data.padding import PadCollate
@@ -223,7 +223,7 @@ def place(module: nn.Module, state: State, backend: Backend) -> None:
 
 
 def open_feed(name: str, dataset: Any, collate: Collate | None, options: FeedOptions) -> Feed:
-    if isinstance(dataset, Composed) and chats_of(dataset)[:1] == [dataset]:
+    if is_chats(dataset):
         _check_chats(name, dataset, collate, options)
     if length_of(name, dataset) is not None:
         return Feed(name, dataset, collate, options)
