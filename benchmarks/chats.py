@@ -1,7 +1,4 @@
-"""Chats: its losses against TRL's, and what a large file costs.
-
-python chats.py org/name compares the losses for that model, in place of a tiny one.
-"""
+"""Chats: its losses against TRL's, and what a large file costs."""
 
 import json
 import os
@@ -165,8 +162,3 @@ def measure():
             1.2,
         ),
     ]
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print([loss_gap(sys.argv[1], packed, scratch) for packed in (False, True)])

@@ -31,6 +31,7 @@ def time_calls(device, ways):
         adapt_to_tpu(model, device)  # or theirs would be slower still
     ids = torch.randint(1000, (4, 16)).to(device)
     mask = (torch.arange(16) >= torch.arange(4)[:, None]).long().to(device)
+    positions = (torch.arange(16) - torch.arange(4)[:, None]).clamp(min=0)
 
     def sync(_, scores):
         """Without one at each token, XLA's graph grows, and a call takes over 10 minutes."""
@@ -43,6 +44,8 @@ def time_calls(device, ways):
             tpuloop.generate(model, ids, mask, NEW, eos_token_id=999)[0].cpu()
         else:
             options = {"eos_token_id": 999, "pad_token_id": 0, **THEIRS[way]}
+            if device == "tpu":  # they would come from a cumsum, which the CPU plugin lacks
+                options["position_ids"] = positions.to(device)
             options["logits_processor"] = [sync] if device == "xla" else []
             model.generate(ids, attention_mask=mask, max_new_tokens=NEW, **options).cpu()
         return time.perf_counter() - began, compiles() - before

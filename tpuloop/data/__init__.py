@@ -12,7 +12,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from tpuloop.errors import BadArgument, some
+from tpuloop.errors import BadArgument, ConfigError, some
 
 
 class Composed(Dataset[Any]):
@@ -32,18 +32,18 @@ def length_of(name: str, dataset: Any) -> int | None:
     is_loader = isinstance(dataset, DataLoader) and dataset.batch_sampler is not None
     # With batches of one, a collate function of its own may well give the sample back.
     if is_loader and (dataset.batch_size != 1 or dataset.collate_fn is default_collate):
-        raise BadArgument(
+        raise ConfigError(
             f"{name} is a {kind}, whose batches would be batched again. Give its dataset, and set "
             "data.batch_size, data.collate and data.workers. To keep its sampler, build it with "
             "batch_size=None."
         )
     if isinstance(dataset, dict) and 0 not in dataset:
-        raise BadArgument(
+        raise ConfigError(
             f"{name} is a {kind} with the keys {some(dataset)}, not a dataset. Pick one split, "
             "as with `split: train`. For columns of tensors, use torch's StackDataset."
         )
     if isinstance(dataset, str):
-        raise BadArgument(f"{name} is the text {dataset!r:.60}, not a dataset. Load it first.")
+        raise ConfigError(f"{name} is the text {dataset!r:.60}, not a dataset. Load it first.")
     if is_stream(dataset):
         return None
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
