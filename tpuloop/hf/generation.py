@@ -34,6 +34,9 @@ class _Rows(NamedTuple):
     all_ended: Tensor
 
 
+_FIELDS = len(_Rows.__annotations__)
+
+
 @torch.no_grad()
 def generate(
     model: nn.Module,
@@ -79,7 +82,7 @@ def generate(
         return [*new, *(t for e in used for t in (e.keys, e.values, e.cumulative_length))]
 
     def next_token(state: list[Tensor]) -> list[Tensor]:
-        rows, cached = _Rows(*state[: len(_Rows._fields)]), iter(state[len(_Rows._fields) :])
+        rows, cached = _Rows(*state[:_FIELDS]), iter(state[_FIELDS:])
         for each in (layer for layer in layers if layer.is_initialized):
             each.keys, each.values, each.cumulative_length = (next(cached) for _ in range(3))
         return advance(rows, rows.last, rows.positions)
@@ -93,7 +96,7 @@ def generate(
         _sync(device)
         step, look_every = _repeated(next_token, device), _LOOK_EVERY if device.type != "cpu" else 1
         for done in range(1, max_new_tokens):
-            rows = _Rows(*state[: len(_Rows._fields)])
+            rows = _Rows(*state[:_FIELDS])
             if ends and done % look_every == 0 and _on_all_ranks(model, bool(rows.all_ended.cpu())):
                 break
             state = step(state)
