@@ -68,7 +68,7 @@ def generate(
     # Whole layers also where a window slides, whose own layers change their shapes as they fill.
     layers = [StaticLayer(mask.shape[1]) for _ in range(count)]
     offered = dict.fromkeys(_CACHE_NAMES, Cache(layers=layers)) | {"logits_to_keep": 1}
-    options = {name: value for name, value in offered.items() if name in _arguments(inner)}
+    options = {name: offered[name] for name in offered.keys() & _arguments(inner)}
     options |= {"attention_mask": mask, "use_cache": True}
 
     def advance(rows: _Rows, ids: Tensor, positions: Tensor) -> list[Tensor]:
@@ -100,7 +100,6 @@ def generate(
             if ends and done % look_every == 0 and _on_all_ranks(model, bool(rows.all_ended.cpu())):
                 break
             state = step(state)
-    layers.clear()
     tokens, lengths = state[:2]
     return tokens, (torch.arange(max_new_tokens, device=device) < lengths).long()
 
@@ -220,17 +219,11 @@ def _check_arguments(
             f"{temperature} and {top_p}"
         )
     config = model.config.get_text_config(decoder=True)
-    most = (
-        None
-        if hasattr(config, "rope_parameters")
-        else getattr(config, "max_position_embeddings", None)
-    )
-    # A TPU would repeat the last position, with no word. The mask is read only if it must be.
-    if (
-        most
-        and ids.shape[1] + new - 1 > most
-        and (longest := mask.cpu().count_nonzero(1).max()) + new - 1 > most
-    ):
+    most = getattr(config, "max_position_embeddings", None)
+    if not most or hasattr(config, "rope_parameters") or ids.shape[1] + new - 1 <= most:
+        return
+    # A TPU would repeat the last position, with no word. Only now is the mask worth reading.
+    if (longest := mask.cpu().count_nonzero(1).max()) + new - 1 > most:
         raise BadArgument(
             f"prompts of {longest} tokens and {new} new ones do not fit the {most} positions "
             f"of {type(model).__name__}"

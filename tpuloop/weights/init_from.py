@@ -29,7 +29,7 @@ from tpuloop.weights import files
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|orig_module|(fsdp|checkpoint)_wrapped_module)\.")
 
 
-def init_from(model: nn.Module, config: Config, is_new: bool = True) -> dict[str, Tensor]:
+def init_from(model: nn.Module, config: Config, is_new: bool) -> dict[str, Tensor]:
     """Returns the values of the tensors on the meta device, which are not read yet."""
     location, prefix = str(config.init_from), config.init_prefix or ""
     match = best_match(model, location, prefix, config.init_skip)

@@ -116,13 +116,14 @@ def _texts(source: Source, tokenizer: Any) -> Iterator[tuple[int, int, bool, Tex
     except rows.BadRow as error:
         raise BadArgument(str(error)) from None
     problems: list[str] = []
-    kinds: list[bool] = []  # whether the first good row is a pair
+    has_pairs: bool | None = None  # as the first good row has
     with tqdm(source, f"Tokenizing {source.name}", unit=" rows", delay=3, mininterval=1) as bar:
         for place, (number, row) in enumerate(bar):
             try:
                 texts, is_pair = _texts_of(row, template)
-                kinds = kinds or [is_pair]
-                if kinds != [is_pair]:
+                if has_pairs is None:
+                    has_pairs = is_pair
+                if is_pair != has_pairs:
                     raise rows.BadRow("either all rows or none should have chosen and rejected")
             except rows.BadRow as error:
                 problems.append(f"{source.name}, {source.unit} {number}: {error}")
