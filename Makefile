@@ -33,7 +33,7 @@ endef
 # Once .venv has everything, it is updated as a whole, so that its parts still fit each other.
 AT_LEAST_DEMO := $(or $(wildcard .venv/installed),.venv/installed-demo)
 
-.PHONY: demo test test-xla28 test-torchtpu lint size bench storm hunt lock lock-check
+.PHONY: demo test test-xla28 test-torchtpu lint size bench storm hunt recipes lock lock-check
 
 demo: $(AT_LEAST_DEMO)
 	.venv/bin/python -m tpuloop.train configs/digits.yaml $$(.venv/bin/python -c \
@@ -69,6 +69,10 @@ storm: .venv/installed
 # 1,000 drawn jobs. ARGS takes --device xla, --jobs N, --first SEED, and --seed SEED to show one.
 hunt: .venv/installed
 	.venv/bin/python tests/hunt.py $(ARGS)
+
+# ARGS is the path of JobSet's definition, which is in config/components/crd/bases of its repository.
+recipes: .venv-recipes/installed
+	PATH="$(CURDIR)/.venv-recipes/bin:$$PATH" python tests/recipes.py $(ARGS)
 
 # The `tpu` extra is left out: setup.py pins its libtpu, and no check needs that.
 # Renews every version. `make lock UPGRADE=` moves only what setup.py needs moved, and
@@ -119,6 +123,11 @@ lock-check: $(AT_LEAST_DEMO)
 .venv-torchtpu/installed: setup.py $(TOOLS) $(TORCHTPU) $(wildcard tests/rig/*.py tests/rig/*.c) | .venv-torchtpu/pyvenv.cfg
 	.venv-torchtpu/bin/python -m pip install --quiet --no-compile --no-deps -r $(TORCHTPU) -e .
 	.venv-torchtpu/bin/python tests/rig/install.py
+	touch $@
+
+.venv-recipes/installed:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-recipes" -c conda-forge python=3.11 pip slurm
+	.venv-recipes/bin/python -m pip install --quiet skypilot==0.14.3
 	touch $@
 
 .venv-bench/installed: $(AT_LEAST_DEMO)

@@ -31,7 +31,7 @@ def lines(paths):
 def core():
     """The files in the first row of the table in docs/architecture.md."""
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    row = next(line for line in page.splitlines() if line.startswith("| **The core**"))
+    row = next(line for line in page.splitlines() if line.startswith("**The core**"))
     return [PACKAGE / name for name in re.findall("`(.*?)`", row)]
 
 

@@ -7,7 +7,6 @@ With no text it trains on the language reference that comes with Python.
 """
 
 import math
-import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -75,4 +74,4 @@ def read(path):
 
 
 if __name__ == "__main__":
-    CausalLM(CONFIG, *sys.argv[1:]).fit()
+    tpuloop.main(CausalLM, CONFIG)

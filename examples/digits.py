@@ -3,8 +3,6 @@
 python digits.py [dotted.key=value ...]
 """
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -56,4 +54,4 @@ class DigitsEngine(tpuloop.Engine):
 
 
 if __name__ == "__main__":
-    DigitsEngine(CONFIG, *sys.argv[1:]).fit()
+    tpuloop.main(DigitsEngine, CONFIG)

@@ -1,7 +1,5 @@
 """Train a teacher, and then a small student on the teacher's outputs. Each resumes on its own."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -23,17 +21,23 @@ def network(width):
     return nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Dropout(0.1), nn.Linear(width, 10))
 
 
-class Teacher(tpuloop.Engine):
+class Digits(tpuloop.Engine):
     def build_dataset(self, split):
         images, labels = load_digits(return_X_y=True)
         pairs = list(zip(torch.tensor(images).float() / 16, labels.tolist(), strict=True))
         return pairs[:1500] if split == "train" else pairs[1500:]
 
+
+class Teacher(Digits):
+    def __init__(self, config, *overrides):
+        run_dir = tpuloop.Engine(config, *overrides).config.run_dir
+        super().__init__(config, *overrides, f"run_dir={run_dir}-teacher")
+
     def build_model(self):
         return network(256)
 
 
-class Student(Teacher):
+class Student(Digits):
     def build_model(self):
         return network(24)
 
@@ -58,7 +62,5 @@ class Student(Teacher):
 
 
 if __name__ == "__main__":
-    student = Student(CONFIG, *sys.argv[1:])
-    taught = Teacher(CONFIG, *sys.argv[1:], f"run_dir={student.config.run_dir}-teacher").fit()
-    if taught.metrics:  # its closing eval has run, so it was not stopped early
-        student.fit()
+    tpuloop.main(Teacher, CONFIG)  # it returns only if the run has finished
+    tpuloop.main(Student, CONFIG)

@@ -6,7 +6,6 @@ tpuloop export runs/dpo adapter
 The reference is the model without its adapters, so there is no second copy to hold or to save.
 """
 
-import sys
 from pathlib import Path
 
 import torch
@@ -52,8 +51,4 @@ def answer_logprobs(model, ids, labels):
 
 
 if __name__ == "__main__":
-    try:
-        Dpo(Path(__file__).with_suffix(".yaml"), *sys.argv[1:]).fit()
-    except tpuloop.Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.status)
+    tpuloop.main(Dpo, Path(__file__).with_suffix(".yaml"))

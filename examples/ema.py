@@ -4,8 +4,6 @@ python ema.py
 tpuloop export runs/ema averaged --weights ema
 """
 
-import sys
-
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -50,4 +48,4 @@ class Averaging(tpuloop.Engine):
 
 
 if __name__ == "__main__":
-    Averaging(CONFIG, *sys.argv[1:]).fit()
+    tpuloop.main(Averaging, CONFIG)

@@ -1,7 +1,6 @@
 """A GAN that learns a ring of points: two models, two optimizers, one `update`."""
 
 import math
-import sys
 
 import torch
 import torch.nn.functional as F
@@ -58,4 +57,4 @@ class Gan(tpuloop.Engine):
 
 
 if __name__ == "__main__":
-    Gan(CONFIG, *sys.argv[1:]).fit()
+    tpuloop.main(Gan, CONFIG)

@@ -8,7 +8,6 @@ above the others. It never trains on a row's own answer, which only `reward` see
 """
 
 import difflib
-import sys
 from pathlib import Path
 
 import torch
@@ -106,8 +105,4 @@ class Problems(torch.utils.data.Dataset):
 
 
 if __name__ == "__main__":
-    try:
-        Grpo(Path(__file__).with_suffix(".yaml"), *sys.argv[1:]).fit()
-    except tpuloop.Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.status)
+    tpuloop.main(Grpo, Path(__file__).with_suffix(".yaml"))

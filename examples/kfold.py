@@ -65,11 +65,8 @@ class Fold(tpuloop.Engine):
 
 
 def train_fold(engine):
-    state = engine.fit()
-    if state.step < engine.total_steps:
-        return  # stopped early: the next launch goes on
-    state.model.load_state_dict(tpuloop.load(engine.config.run_dir, "best")["model"])
-    values = engine.predict(engine.build_dataset("eval"))
+    tpuloop.main(Fold, CONFIG)  # it returns only if the run has finished
+    values = engine.predict(engine.build_dataset("eval"), step="best")
     with Path(engine.config.run_dir, "predictions.csv").open("w", newline="") as file:
         rows = zip(*(column.tolist() for column in values.values()), strict=True)
         csv.writer(file).writerows([list(values), *rows])
@@ -82,7 +79,8 @@ def start_folds(config):
         device = f"{config.device}:{fold}" if config.device in ("xla", "cuda") else config.device
         own = f"params.fold={fold}", f"device={device}", f"run_dir={config.run_dir}/fold-{fold}"
         folds.append(subprocess.Popen([sys.executable, *sys.argv, *own]))
-    return max(abs(fold.wait()) for fold in folds)
+    statuses = [128 - code if code < 0 else code for code in (fold.wait() for fold in folds)]
+    return min(filter(None, statuses), default=0)  # a fold's own error counts before a kill
 
 
 if __name__ == "__main__":

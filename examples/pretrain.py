@@ -6,7 +6,6 @@ tpuloop eval pretrain.yaml --step best
 """
 
 import math
-import sys
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -119,4 +118,4 @@ def is_matrix(name, parameter):
 
 
 if __name__ == "__main__":
-    Pretrain(Path(__file__).with_suffix(".yaml"), *sys.argv[1:]).fit()
+    tpuloop.main(Pretrain, Path(__file__).with_suffix(".yaml"))

@@ -4,6 +4,7 @@ python sft.py       # with sft.yaml and your chats.jsonl beside it
 PeftModel.from_pretrained(base, "runs/sft/export")
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -32,11 +33,9 @@ class Sft(tpuloop.Engine):
 
 
 if __name__ == "__main__":
-    try:
-        engine = Sft(Path(__file__).with_suffix(".yaml"), *sys.argv[1:])
-        run, step = engine.config.run_dir, "best" if engine.config.eval.best else "latest"
-        if engine.fit().progress.finished and engine.rank == 0:
-            sys.exit(tpuloop.cli.main(["export", run, f"{run}/export", "--step", step, "--force"]))
-    except tpuloop.Error as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.status)
+    path = Path(__file__).with_suffix(".yaml")
+    tpuloop.main(Sft, path)  # it returns only if the run has finished
+    config = tpuloop.Engine(path, *sys.argv[1:]).config
+    run, step = config.run_dir, "best" if config.eval.best else "latest"
+    if os.environ.get("RANK", "0") == "0":
+        sys.exit(tpuloop.cli.main(["export", run, f"{run}/export", "--step", step, "--force"]))

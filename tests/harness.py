@@ -52,6 +52,9 @@ _QUICK = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes
 _QUICK += "" if HAS_RIG else " --xla_cpu_use_fusion_emitters=false"  # which TorchTPU refuses
 os.environ.setdefault("XLA_FLAGS", _QUICK)
 
+# They share what Inductor has compiled too, which `train.compile_cache: auto` would keep by job.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/tpuloop-tests-inductor")
+
 # All of a test run's processes share what TorchTPU has compiled, which saves most of their time.
 TPU_CACHE = Path("/dev/shm/torch_tpu_cache")
 TPU_CACHE /= os.environ.setdefault("TPULOOP_TESTS", f"tpuloop-tests-{os.getpid()}")
@@ -259,14 +262,14 @@ def on(device, function, *args):
     return function(device, *args) if device == "cpu" else isolated(function, device, *args)
 
 
-def _main(arguments):
+def run_command(arguments):
     if not {"RIG_CHIPS", *FRESH} & os.environ.keys():
         subprocess.Popen = ForkingPopen
     sys.exit(importlib.import_module("tpuloop.cli").main(arguments))
 
 
 def start(*arguments, env=None, cwd=None):
-    return Child(functools.partial(_main, [str(each) for each in arguments]), env, cwd)
+    return Child(functools.partial(run_command, [str(each) for each in arguments]), env, cwd)
 
 
 def cli(*arguments, env=None):

@@ -22,7 +22,7 @@ LAYERS = [
     "hf",
     "weights report",
     "training",
-    "engine standalone",
+    "engine standalone script",
     "__init__",
     "cli",
     "train __main__",
@@ -35,7 +35,8 @@ LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in name
 OPTIONAL = """
 backends.xla backends.torchtpu backends.sharded backends.replicated backends.dry_run hf weights
 checkpoint.bucket data.stream data.pack data.mix data.pickled distributed.supervisor standalone cli
-report.tensorboard report.wandb training.skip training.early_exit
+backends.compile_cache backends.determinism checkpoint.moving report.tensorboard report.wandb
+training.skip training.early_exit
 """
 
 

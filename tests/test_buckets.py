@@ -1,8 +1,10 @@
 """The real s3fs and gcsfs, against servers that the tests start on loopback."""
 
 import asyncio
+import http.server
 import itertools
 import json
+import os
 import re
 import shutil
 import signal
@@ -100,10 +102,10 @@ def test_a_run_lives_in_a_bucket_with_no_local_state(bucket):
 def test_a_long_outage_is_an_error_and_never_damage_or_an_empty_run(bucket):
     bucket.cut_at = b"step-00000006"
     result = train(bucket, "parallel.timeout_s=4").wait()
-    assert result.code == 1 and "step 6 was not saved: cannot upload" in result.err
+    assert result.code == 175 and "step 6 was not saved: cannot upload" in result.err
 
     result = train(bucket, "parallel.timeout_s=4").wait()
-    assert result.code == 1 and "cannot list" in result.err and "step 1/" not in result.out
+    assert result.code == 175 and "cannot list" in result.err and "step 1/" not in result.out
     bucket.down = False
     result = train(bucket).wait().ok()
     assert "Resumed at step 3" in result.out and "damaged" not in result.err
@@ -411,3 +413,70 @@ def test_workers_read_the_bucket_that_the_run_is_in(bucket, keeps):
     assert "warning" not in train(bucket).wait().ok().err
     fit("run_dir=straight", "train.steps=3")
     assert_same(contents(bucket)[0]["model"], tpuloop.load("straight")["model"])
+
+
+def test_verify_tries_the_bucket_and_leaves_the_run_as_it_was(bucket):
+    def listing():
+        return isolated(lambda url=bucket.url: open_storage(url).list(""), env=bucket.env)
+
+    train(bucket, fault="stop step 2").wait().ok()
+    before = listing()
+    assert (
+        "can be listed, written" in cli("verify", "job.yaml", "--steps", 0, env=bucket.env).ok().out
+    )
+    assert listing() == before
+
+
+def test_a_refusal_is_tried_once_more_with_the_credentials_as_they_are_then():
+    keys = []
+
+    class Store(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            keys.append(re.search(r"Credential=(\w+)", self.headers["Authorization"])[1])
+            self.send_error(403)
+
+        def log_message(self, *_):
+            pass
+
+    def launch_twice():
+        for key in ("OLD", "NEW"):
+            os.environ["AWS_ACCESS_KEY_ID"] = key
+            with pytest.raises(tpuloop.CheckpointError) as caught:
+                fit("run_dir=s3://bucket/run")
+            assert caught.value.status == 1
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        env = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}",
+            "NO_PROXY": "127.0.0.1",
+        }
+        isolated(launch_twice, env={**env, "AWS_SECRET_ACCESS_KEY": "dummy"})
+        server.shutdown()
+    assert keys == ["OLD", "OLD", "OLD", "NEW"]
+
+
+@pytest.mark.parametrize("server", ["gs"], indirect=True)
+def test_a_token_service_that_does_not_answer_is_an_outage_and_one_that_refuses_is_not(bucket):
+    def write(url):
+        import fsspec.config
+        import gcsfs.retry
+        from google.auth import credentials, exceptions
+
+        class Tokens(credentials.Credentials):
+            def refresh(self, request):
+                if errors:
+                    raise errors.pop()
+                self.token = "dummy"
+
+        tokens, errors, gcsfs.retry.is_retriable = Tokens(), [], lambda _: False
+        fsspec.config.conf["gs"] = fsspec.config.conf["gcs"] = {"token": tokens, "project": "test"}
+        storage = open_storage(url)
+        tokens.token, errors[:] = None, [exceptions.RefreshError(exceptions.TransportError())] * 2
+        storage.write("file", [b"1"])
+        tokens.token, errors[:] = None, [exceptions.RefreshError("invalid_grant")] * 9
+        with pytest.raises(tpuloop.CheckpointError) as caught:
+            storage.write("file", [b"2"])
+        return caught.value.status
+
+    assert isolated(write, bucket.url, env=bucket.env) == 1

@@ -29,6 +29,7 @@ from harness import (
 )
 
 import tpuloop
+from tpuloop.backends import determinism
 from tpuloop.distributed import group
 from tpuloop.distributed.group import agree_on_attempt
 
@@ -125,7 +126,7 @@ def test_new_ranks_agree_on_an_attempt_whatever_the_dead_ones_left_behind():
 def test_each_host_starts_its_own_ranks_and_all_hear_of_a_death():
     job(checkpoint__every_steps=3)
     results = two_hosts("parallel.processes=2", faults=("none", "kill step 5 3"))
-    assert [result.code for result in results] == [1, 1] and saved_steps() == [3]
+    assert [result.code for result in results] == [175, 175] and saved_steps() == [3]
     assert all("rank 3 was killed by SIGKILL" in result.err for result in results)
     assert "CPU, 4 processes" in results[0].out and results[1].out == ""
     assert list(losses()) == [1, 2, 3, 4]
@@ -228,3 +229,29 @@ def test_dynamo_compiles_more_than_8_shapes_and_warns_past_its_limit():
     result = Child(train).wait().ok()
     assert "graphs: 10 limit: 8" in result.out
     assert result.err.count("warning: torch.compile has met more shapes than its limit") == 1
+
+
+@pytest.mark.core
+def test_auto_determinism_is_strict_only_in_attention_and_names_the_rest(monkeypatch, capsys):
+    name, seen = "_scaled_dot_product_flash_attention_for_cpu_backward", []
+    monkeypatch.setattr(determinism, "ATTENTION", [*determinism.ATTENTION, name])
+
+    real = torch.use_deterministic_algorithms
+    monkeypatch.setattr(
+        torch, "use_deterministic_algorithms", lambda *a, **k: seen.append(k) or real(*a, **k)
+    )
+    query = torch.randn(1, 1, 4, 8, requires_grad=True)
+
+    def gradient():
+        attended = torch.nn.functional.scaled_dot_product_attention(query, query, query)
+        return torch.autograd.grad(attended.square().sum(), query)[0]
+
+    with determinism.where_possible():
+        inside = gradient()
+        for _ in range(2):
+            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+    assert torch.equal(inside, gradient()) and not torch.are_deterministic_algorithms_enabled()
+    assert [each["warn_only"] for each in seen] == [True, False, True, False]
+    assert capsys.readouterr().err.count("put_ has no deterministic kernel") == 1
+    assert tpuloop.Engine(config(device="cuda")).config.train.deterministic == "auto"
+    assert tpuloop.Engine(config()).config.train.deterministic is False

@@ -1,4 +1,5 @@
 import functools
+import sys
 from pathlib import Path
 
 import jobs
@@ -93,7 +94,7 @@ def test_the_resolved_config_reads_back_the_same():
     params = {"text": ["1e-3", "no", "é: #", "007", "null"], "small": 1e-9, 3: None}
     params = {"inner": params}
     fit(params=params)
-    assert load_config("run/config.yaml") == load_config(config(params=params))
+    assert load_config("run/config.yaml") == tpuloop.Engine(config(params=params)).config
     assert yaml.safe_load(Path("run/config.yaml").read_text())["params"] == params
 
 
@@ -193,3 +194,12 @@ def test_an_optimizer_over_other_parameters_is_refused():
 
     with pytest.raises(tpuloop.ConfigError, match="unused or unsaved"):
         Stray(config()).fit()
+
+
+@pytest.mark.parametrize("target", ["peft.LoraConfig", "lora.build"])
+def test_a_missing_library_is_named_with_its_install_command(target, monkeypatch):
+    Path("lora.py").write_text("def build():\n    import peft\n")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(tpuloop.ConfigError, match=r"model.*pip install peft$"):
+        fit(model={"_target_": target})
+    assert not Path("run").exists()

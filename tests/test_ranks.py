@@ -58,7 +58,7 @@ def test_bad_config_on_every_rank_is_one_message_and_exit_2():
 
 def test_a_rank_that_dies_is_named():
     result = cli("train", job(), TWO, env={"FAULT": "kill eval 12 1"})
-    assert result.code == 1 and "rank 1 was killed by SIGKILL" in result.err
+    assert result.code == 175 and "rank 1 was killed by SIGKILL" in result.err
     assert "Traceback" not in result.err
 
 
@@ -66,7 +66,7 @@ def test_a_stall_shows_each_ranks_phase_and_stack():
     child = start("train", job(parallel__timeout_s=4), TWO, env={"FAULT": "pause eval 12 1"})
     processes = paused(child)
     result = child.wait()
-    assert result.code == 1 and result.err.count("stalled for more than parallel.timeout_s") == 1
+    assert result.code == 175 and result.err.count("stalled for more than parallel.timeout_s") == 1
     assert "rank 0, in an eval" in result.err and "rank 1, in an eval" in result.err
     assert "in _pause" in result.err
     all_gone(processes)
@@ -74,12 +74,12 @@ def test_a_stall_shows_each_ranks_phase_and_stack():
 
 def test_a_rank_that_is_frozen_cannot_keep_the_others_waiting():
     result = cli("train", job(parallel__timeout_s=4), TWO, env={"FAULT": "freeze step 3 0"})
-    assert result.code == 1 and "rank 0 did not answer" in result.err
+    assert result.code == 175 and "rank 0 did not answer" in result.err
 
 
 def test_a_single_process_that_stalls_says_where():
     result = cli("train", job(parallel__timeout_s=2), env={"FAULT": "pause step 3"})
-    assert result.code == 1 and "rank 0, in a step" in result.err and "in _pause" in result.err
+    assert result.code == 175 and "rank 0, in a step" in result.err and "in _pause" in result.err
 
 
 def test_killing_the_launcher_leaves_no_rank_or_worker():

@@ -157,5 +157,5 @@ class SkewedClock(jobs.Job):
 
 def test_timed_saves_and_the_time_limit_are_agreed_between_ranks():
     changes = {"checkpoint__every_minutes": 2.5, "train__max_minutes": 7.5}
-    on_ranks(2, "train", job(engine="test_signals.SkewedClock", **changes)).ok()
+    assert on_ranks(2, "train", job(engine="test_signals.SkewedClock", **changes)).code == 175
     assert saved_steps() == [3, 6, 8]

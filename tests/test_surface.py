@@ -96,7 +96,7 @@ DEFAULTS = {
     "train.clip_norm": "null",
     "train.precision": "fp32",
     "train.compile": "false",
-    "train.compile_cache": "null",
+    "train.compile_cache": "auto",
     "eval.every_steps": "null",
     "eval.every_epochs": "null",
     "eval.batch_size": "null",

@@ -4,7 +4,9 @@ Every test that takes the `device` fixture runs on it too, and so do those in te
 """
 
 import importlib
+import importlib.metadata
 import os
+import re
 import signal
 import sys
 import threading
@@ -196,19 +198,6 @@ def test_slow_steps_are_explained_once():
     assert "not because of the batch's shape" in said[2] and ".p == 0." in said[2]
 
 
-def test_a_later_launch_takes_its_programs_from_the_compile_cache():
-    def compiles(run_dir):
-        fit(f"run_dir={run_dir}", "train.compile_cache=cache", "train.steps=2", **COMPILED)
-        return torch.tpu._get_cache_stats().num_compilations
-
-    def without_memory_cache(name):
-        return tpu_host(TORCH_TPU_TIER2_COMPILATION_CACHE=f"{os.environ['TPULOOP_TESTS']}-{name}")
-
-    first, second = (isolated(compiles, name, env=without_memory_cache(name)) for name in "ab")
-    assert first > 3 * second  # TorchTPU races each read of its cache against a compile
-    assert_same_run("a", "b")
-
-
 class Scaled(jobs.Points):
     def __getitem__(self, index):
         inputs, label = super().__getitem__(index)
@@ -312,3 +301,24 @@ def test_batch_norm_keeps_the_statistics_that_it_keeps_on_the_cpu(setting):
     cli("train", name, "device=tpu", setting, env=tpu_host()).ok()
     assert_same(tpuloop.load("run")["model"], tpuloop.load("cpu")["model"], rtol=0, atol=2e-3)
     assert rows()[-1] == pytest.approx(rows("cpu")[-1], rel=0.02)
+
+
+def test_a_newer_torchtpu_trains_and_loses_only_what_it_lacks():
+    def train():
+        version = importlib.metadata.version
+        importlib.metadata.version = lambda name: "0.3.0" if "tpu" in name else version(name)
+        for name in ("get_device_name", "get_device_properties", "_get_cache_stats"):
+            setattr(torch.tpu, name, None)
+        fit("device=tpu", "train.steps=2")
+
+    lines = re.findall("warning: .*", Child(train, tpu_host()).wait().ok().err)
+    assert len(lines) == 2 and all("TorchTPU 0.3.0 lacks torch.tpu." in line for line in lines)
+
+
+def test_a_seed_that_has_opened_the_tpu_is_named():
+    def train():
+        torch.manual_seed(0)
+        with pytest.raises(tpuloop.ConfigError, match=r"torch\.manual_seed\(\)"):
+            fit("device=tpu", "parallel.processes=auto")
+
+    isolated(train, env=tpu_host(2))

@@ -54,6 +54,7 @@ def test_a_sound_job_passes_and_its_run_folder_is_not_touched(processes, env):
     result = cli("verify", job(), "--steps", 4, f"parallel.processes={processes}", env=env).ok()
     assert ("2 " in result.out.partition("Checked on CPU")[2]) == (processes == 2)
     assert "OK: steps 1 to 4 are bit-identical" in result.out
+    assert "the eval gives loss" in result.out and "export writes model.safetensors" in result.out
     assert os.listdir() == ["job.yaml"]
 
 
@@ -135,3 +136,26 @@ def test_an_accelerators_first_step_is_compared_with_the_cpus(device, engine):
     is_wrong = engine != "jobs.Job"
     assert loss.startswith("within") and norm.startswith("NOT" if is_wrong else "within")
     assert result.code == is_wrong and ("FAILED" in result.out) == is_wrong
+
+
+class BadEval(jobs.Job):
+    def summarize(self, values):
+        raise KeyError("scores")
+
+
+class BadExport(jobs.Job):
+    def save_extras(self, folder):
+        (folder / "model.safetensors").touch()
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("engine=test_verify.BadEval", "KeyError: 'scores'"),
+        ("engine=test_verify.BadExport", "the export failed"),
+        ("run_dir=job.yaml/run", "cannot list"),
+    ],
+)
+def test_what_would_fail_only_hours_later_fails_now(override, said):
+    result = cli("verify", job(), override)
+    assert result.code == 1 and said in result.err

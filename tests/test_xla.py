@@ -11,7 +11,7 @@ from pathlib import Path
 import jobs
 import pytest
 import torch
-from harness import ROOT, assert_same, assert_same_run, checkpoints, config, fit, isolated
+from harness import ROOT, Child, assert_same, assert_same_run, checkpoints, config, fit, isolated
 
 import tpuloop
 
@@ -33,7 +33,7 @@ def private_calls():
 @pytest.mark.imports_xla
 def test_a_torch_xla_that_does_not_fit_gets_the_version_message():
     def refusal():
-        with pytest.raises(tpuloop.ConfigError, match=r"needs torch_xla 2\.8 or 2\.9") as caught:
+        with pytest.raises(tpuloop.ConfigError, match="Install a pair that fits") as caught:
             fit("device=xla")
         return str(caught.value)
 
@@ -44,15 +44,33 @@ def test_a_torch_xla_that_does_not_fit_gets_the_version_message():
             assert f"does not load with torch {torch.__version__}" in refusal()
         import torch_xla
 
-        for version in ("2.7.0", "2.10.0", "2.80.1"):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(torch_xla, "__version__", version)
-                assert f"this is {version}" in refusal()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch_xla, "__version__", "2.7.0")
+            assert "2.7.0 is older than 2.8" in refusal()
         assert all(operator.attrgetter(name)(torch_xla) for name in calls)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(torch_xla._XLAC, "_replace_xla_tensor")
+            assert "lacks _replace_xla_tensor" in refusal()
 
     assert len(private_calls()) > 25
     isolated(spoil, private_calls())
     assert not Path("run").exists()
+
+
+@pytest.mark.imports_xla
+def test_a_newer_torch_xla_trains_and_loses_only_what_it_lacks():
+    def train():
+        import torch_xla
+
+        torch_xla.__version__ = "2.10.0"
+        del torch_xla._XLAC._run_cached_graph
+        fit("device=xla", "train.compile=true", "train.steps=2")
+        from tpuloop.backends.xla import private
+
+        listed = {f"_XLAC.{name}" for name in (private.FOR_TRAINING + private.FOR_REPLAY).split()}
+        assert listed == {name for name in private_calls() if name.startswith("_XLAC")}
+
+    assert Child(train).wait().ok().err.count("lacks _run_cached_graph, so the step will be") == 1
 
 
 def test_a_tpu_is_given_few_graphs_ahead_unless_the_user_asks_for_more():

@@ -24,6 +24,7 @@ _HOMES = {
     "generate": "hf.generation",
     "instantiate": "config.targets",
     "load": "checkpoint.load",
+    "main": "script",
     "recompute": "backends.recompute",
 }
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:  # `x as x` tells a type checker that x is exported
     from tpuloop.hf.chats import Chats as Chats
     from tpuloop.hf.generation import generate as generate
     from tpuloop.schedule import WarmupDecay as WarmupDecay
+    from tpuloop.script import main as main
     from tpuloop.standalone import Batches as Batches
     from tpuloop.standalone import Checkpoints as Checkpoints
     from tpuloop.state import State as State

@@ -19,7 +19,7 @@ from tpuloop.process import warn
 from tpuloop.schedule import step_scheduler
 from tpuloop.state import State
 from tpuloop.training import build, defaults, policy
-from tpuloop.training.launch import Launch
+from tpuloop.training.launch import Ending, Launch
 from tpuloop.training.ranks import needs_processes, resolve_auto, run_on_ranks
 from tpuloop.training.scalars import Loss
 
@@ -53,11 +53,11 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
             launch.run_eval()
         requests = launch.agree()  # on saving and stopping: one answer on all ranks
         state.progress.finished = policy.finish_reason(config.eval, state, requests)
-        if state.progress.finished:
+        if state.finished:
             launch.log_step()  # the last step is logged and scored, however the run ends
             if launch.eval_feeds and state.progress.evaluated_step != state.step:
                 launch.run_eval()
-        stop = stop or requests.stop or bool(state.progress.finished)
+        stop = stop or requests.stop or state.finished
         if policy.should_save(config.checkpoint, state, requests, launch.checkpointer.is_saved):
             launch.save()  # every rank joins, and the files are written in the background
             stop = stop or control.interrupted()  # a signal during this save needs no second one
@@ -73,6 +73,14 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
                 control.request_stop()
         elif stop:
             return
+
+
+def train_here(engine: Engine) -> Ending:
+    """What each rank does in `fit`."""
+    launch = engine._tpuloop
+    with launch.training():
+        list(loop(launch, yields=False))  # runs to the end, and yields nothing
+    return launch.ending
 
 
 class Engine:
@@ -115,12 +123,9 @@ class Engine:
         """Train to the end, or until a stop, and return the state once it is committed."""
         launch = self._tpuloop
         launch.end_earlier()
+        launch.ending = run_on_ranks(self.config, functools.partial(train_here, self))
         if needs_processes(self.config):
-            run_on_ranks(self.config, functools.partial(Engine.fit, self))
             launch.load()
-        else:
-            with launch.training():
-                list(loop(launch, yields=False))  # runs to the end, and yields nothing
         return self.state
 
     def steps(self) -> Generator[State]:

@@ -3,9 +3,11 @@
 import difflib
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tpuloop.redact import scrub
+
+RUN_AGAIN = 175  # an exit status. Like a signal's it is over 128, and no signal has that number
 
 
 class Error(Exception):
@@ -29,6 +31,12 @@ class BadArgument(ConfigError, ValueError):
 
 class CheckpointError(Error):
     """State cannot be saved, or a run has no checkpoint that can be read."""
+
+
+class Transient(Error):
+    """The machines have failed, and not the job, so the same command may well go on."""
+
+    status = RUN_AGAIN
 
 
 class OutOfStep(Error):
@@ -55,7 +63,16 @@ def is_on_all_ranks(error: Exception) -> bool:
 
 def error_with_status(status: int, text: str) -> Error:
     """The reverse of `describe`, for an error in another process."""
-    return ConfigError(text) if status == ConfigError.status else Error(text)
+    error = ConfigError(text) if status == ConfigError.status else Error(text)
+    error.status = status
+    return error
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """An error, and those from which it was raised."""
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def describe(error: BaseException) -> tuple[int, str]:

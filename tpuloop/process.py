@@ -12,14 +12,16 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from tpuloop.redact import scrub
 
-# Each asks a run to save and stop. Windows has no SIGHUP.
-STOP_SIGNALS = tuple(
+# Each asks a run to save and stop. Windows lacks some. The warnings are Slurm's, before a limit.
+WARNING_SIGNALS = tuple(each for each in signal.Signals if each.name in ("SIGUSR1", "SIGUSR2"))
+STOP_SIGNALS = WARNING_SIGNALS + tuple(
     each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")
 )
 # For the code of each step, where making a new one would show in the time.
@@ -71,6 +73,10 @@ def watching(count: Callable[[], object], on_change: Callable[[], None]) -> Iter
         yield
     finally:
         done.set()
+
+
+def cache_home(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpuloop", name)
 
 
 def in_notebook() -> bool:

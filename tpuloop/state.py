@@ -128,6 +128,11 @@ class State:
         return self.cursor.samples // length if length else self.cursor.stream_epoch
 
     @property
+    def finished(self) -> bool:
+        """Whether the run has reached its end, as opposed to a stop on the way."""
+        return self.progress.finished is not None
+
+    @property
     def known_steps(self) -> int | None:
         """The run's length, unless only the end of a stream will tell."""
         return None if self.total_steps == ENDLESS else self.total_steps

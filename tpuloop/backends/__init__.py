@@ -100,18 +100,3 @@ def times_at_shape_limit() -> int:
         return 0
     refusals = torch._dynamo.utils.counters["unimplemented"]
     return sum(count for why, count in refusals.items() if re.search("recompile.limit", why))
-
-
-@contextlib.contextmanager
-def deterministic() -> Iterator[None]:
-    """Inside, each operation gives the same bits every time, or raises an error that names it."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS reads it when it starts
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False  # it times
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark

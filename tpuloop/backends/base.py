@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -25,6 +26,8 @@ Batches = Iterator[list[Tensor]]
 Monitor = Callable[[int, list[Packed]], contextlib.AbstractContextManager[None]]
 
 
+SCRATCH = "tpuloop-compiled-"  # how the names of the folders for `keep_compiled_in` begin
+_INDUCTORS_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 PRECISIONS = {"cuda": ["fp32", "bf16", "fp16"]}  # other devices lack the last
 _FLAGS = {
     "cuda": ["NVIDIA_TF32_OVERRIDE"],
@@ -58,6 +61,15 @@ class Device:
     def fp32_is_bf16(self) -> bool:
         """Whether products of fp32 matrices round their inputs to bf16, as a TPU's do."""
         return False
+
+    def memory_bytes(self) -> int | None:
+        """What the device can hold, if it says. The host has a limit only under `ulimit -v`."""
+        if self.type == "cuda":
+            return torch.cuda.get_device_properties(self.torch_device).total_memory
+        import resource  # not at the top: Windows lacks it
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        return None if limit == resource.RLIM_INFINITY else limit
 
     def settings(self) -> dict[str, str]:
         """The chip, and the settings outside the config that decide how it rounds."""
@@ -107,9 +119,19 @@ class Device:
         if self.traces:
             say_once(f"XLA is compiling {what}, which can take minutes for a large model.")
 
-    def keep_compiled_in(self, folder: Path, rank: int) -> None:
-        """Share what is compiled with later launches."""
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    def caches_by_default(self, compiles: bool) -> bool:
+        """Whether `train.compile_cache: auto` is on. A folder that the user gave Inductor wins."""
+        if not compiles:
+            return False
+        from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+        folder = os.environ.get(_INDUCTORS_CACHE, "")  # which torch sets too, as does a launch
+        return folder in ("", default_cache_dir()) or SCRATCH in folder
+
+    def keep_compiled_in(self, folder: Path, ranks: int) -> str | None:
+        """Have the compiler keep its results there. Returns why it cannot, if it cannot."""
+        os.environ[_INDUCTORS_CACHE] = str(folder / "inductor")
+        return None
 
     def compile_seconds(self) -> float:
         """The time that this process has spent compiling."""
@@ -261,9 +283,22 @@ class Layout:
         """The parts of a stored tensor that this process needs, to be `like` a tensor or a note."""
         return [Box.whole(shape)]
 
+    def shard_shape(self, tensor: Tensor) -> Sequence[int]:
+        """The shape of the largest part of a tensor that one of this process's chips holds."""
+        boxes = self.boxes(tensor.shape, tensor if self.is_sharded(tensor) else None)
+        return max((box.shape for box in boxes), key=math.prod)
+
     def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Any) -> Tensor:
         """The device tensor that those parts belong to."""
         return parts[0].to(self.device.torch_device)
+
+
+def split_dim(shape: Sequence[int], chips: int) -> int | None:
+    """Under SPMD: the first dimension that divides evenly, or else the longest, if long enough."""
+    if not shape or 0 in shape or max(shape) < chips:
+        return None
+    even = [dim for dim, size in enumerate(shape) if size % chips == 0]
+    return even[0] if even else list(shape).index(max(shape))
 
 
 def gradients(parameters: Sequence[Tensor]) -> list[Tensor]:

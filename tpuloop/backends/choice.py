@@ -51,7 +51,7 @@ def auto_processes(device: str, host: Host) -> int:
         return 1
     if cluster.rank_info(host.env).has_own_chip or host.group_size > 1:
         return 1
-    return max(_chips(kind, host), 1)
+    return max(chips_of(kind, host), 1)
 
 
 def choose(device: str, processes: int, host: Host) -> Choice:
@@ -59,7 +59,7 @@ def choose(device: str, processes: int, host: Host) -> Choice:
     kind, place = runtime(device, host), cluster.rank_info(host.env)
     if problem := _runtime_problem(device, kind, host):
         raise ConfigError(f"device: {device}: {problem}")
-    chips, named = _chips(kind, host), ":" in device
+    chips, named = chips_of(kind, host), ":" in device
     warning = None
     if device == "auto" and host.tpu_chips and kind not in ("xla", "tpu"):
         warning = (
@@ -141,7 +141,7 @@ def _runtime_problem(device: str, kind: str, host: Host) -> str | None:
 
 
 def _check_count(device: str, kind: str, processes: int, host: Host) -> None:
-    chips = _chips(kind, host)
+    chips = chips_of(kind, host)
     if ":" in device:
         raise ConfigError(f"device: {device} is one chip, so it cannot serve several processes")
     if kind == "tpu" and processes != chips:
@@ -163,7 +163,7 @@ def _can_run_spmd(chips: int, host: Host) -> bool:
     return chips > 1 and (_xla_device(host) == "TPU" or not has_peers)  # CPUs cannot span hosts
 
 
-def _chips(kind: str, host: Host) -> int:
+def chips_of(kind: str, host: Host) -> int:
     if kind == "xla" and _xla_device(host) != "TPU":
         return int(host.env.get("CPU_NUM_DEVICES") or 1)
     return {"cpu": 1, "cuda": host.gpus}.get(kind, host.tpu_chips)

@@ -21,8 +21,8 @@ import fsspec.config
 
 from tpuloop.checkpoint.manifest import StoredTensor
 from tpuloop.checkpoint.slices import HostSlice
-from tpuloop.checkpoint.storage import Bytes, Storage, StorageError
-from tpuloop.errors import ConfigError
+from tpuloop.checkpoint.storage import Bytes, Outage, Storage, StorageError
+from tpuloop.errors import ConfigError, causes
 from tpuloop.process import warn
 
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs")}
@@ -41,6 +41,8 @@ Slices = dict[str, list[HostSlice]]
 SLICE_BYTES = 8 * 2**20
 _MOST_SLICES, _FILES = 4, 64  # a file grows to that many slices, so that there are about so many
 
+_clients: dict[tuple[str, int], Any] = {}  # by scheme and process
+_renewing = threading.Lock()
 
 if hasattr(os, "register_at_fork"):  # older fsspec leaves a forked worker waiting on a dead thread
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
@@ -54,13 +56,13 @@ class Bucket(Storage):
         if scheme not in _EXTRAS or not rest.strip("/"):
             raise ConfigError(f"{url} should be a local path, gs://bucket/... or s3://bucket/...")
         self.root, self._is_s3 = url.rstrip("/"), scheme == "s3"
-        self._retry_s = retry_s
+        self._scheme, self._retry_s = scheme, retry_s
         self._slots = threading.Semaphore(_STREAMS)
         self._answered = self._warned = -math.inf  # when each last happened
         self._wire, self._counts = 0, weakref.WeakKeyDictionary[Any, int]()
         self._counting = threading.Lock()
         try:
-            self._fs = _client(scheme, os.getpid())
+            self._fs = _client(scheme)
         except ImportError:
             extra, package = _EXTRAS[scheme]
             raise ConfigError(
@@ -69,7 +71,7 @@ class Bucket(Storage):
 
     def list(self, folder: str) -> dict[str, int | None]:
         try:
-            entries = self._request("list", folder, self._fs._ls, detail=True)
+            entries = self._request("list", folder, "_ls", detail=True)
         except FileNotFoundError:
             return {}
         prefix = self.url(folder).partition("://")[2] + "/"
@@ -85,7 +87,7 @@ class Bucket(Storage):
         def read_range(start: int) -> int:
             window = buffer[start : start + _RANGE]
             span = {"start": offset + start, "end": offset + start + len(window)}
-            data = self._request("read", path, self._fs._cat_file, **span)[: len(window)]
+            data = self._request("read", path, "_cat_file", **span)[: len(window)]
             window[: len(data)] = data
             self.moved += len(data)
             return len(data)
@@ -100,15 +102,15 @@ class Bucket(Storage):
             self._retry("upload", path, lambda url: self._stream(url, chunks))
 
     def replace(self, path: str, data: bytes) -> None:
-        self._request("upload", path, self._fs._pipe_file, data)
+        self._request("upload", path, "_pipe_file", data)
         self.moved += len(data)
 
     def create(self, path: str, data: bytes) -> None:
-        self._request("create", path, self._fs._pipe_file, data, mode="create")
+        self._request("create", path, "_pipe_file", data, mode="create")
 
     def remove(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._request("delete", path, self._fs._rm_file)  # not `rm`, which expands wildcards
+            self._request("delete", path, "_rm_file")  # not `rm`, which expands wildcards
 
     def in_parts(self, slices: Slices, tensors: Mapping[str, StoredTensor]) -> Sequence[Slices]:
         return in_parts(slices, tensors)
@@ -161,9 +163,11 @@ class Bucket(Storage):
             file.closed = True  # or closing it would commit the part that was sent
             raise
 
-    def _request(self, action: str, path: str, fn: Any, *args: Any, **kw: Any) -> Any:
-        """`fn` is one of the client's coroutines, which fsspec names with an underscore."""
-        return self._retry(action, path, lambda url: self._heard(fn(url, *args, **kw)))
+    def _request(self, action: str, path: str, method: str, *args: Any, **kw: Any) -> Any:
+        """`method` is one of the client's coroutines, which fsspec names with an underscore."""
+        return self._retry(
+            action, path, lambda url: self._heard(getattr(self._fs, method)(url, *args, **kw))
+        )
 
     def _heard(self, request: Coroutine[Any, Any, Any]) -> Any:
         """The request's result, unless the whole link falls silent first."""
@@ -183,7 +187,9 @@ class Bucket(Storage):
     def _retry(self, action: str, path: str, attempt: Callable[[str], Any]) -> Any:
         """`attempt(url)`, until it works, or the store has been down for `retry_s`."""
         url, down_since, pause = self.url(path), None, 0.5
+        is_renewed = False
         while True:
+            client = self._fs
             try:
                 with self._slots:
                     result = attempt(url)
@@ -199,10 +205,16 @@ class Bucket(Storage):
                 now = time.monotonic()
                 if "appendable" in str(error):
                     raise StorageError(f"{problem}. Use a bucket that is not zonal.") from error
+                if _is_refusal(error):
+                    if is_renewed:
+                        raise StorageError(problem) from error
+                    # A client keeps its credentials, and the user's may have changed since.
+                    self._fs, is_renewed = _client(self._scheme, refused=client), True
+                    continue
                 if down_since is None or self._answered > down_since:
                     down_since = now
-                if _is_refusal(error) or now + pause > down_since + self._retry_s:
-                    raise StorageError(problem) from error
+                if now + pause > down_since + self._retry_s:
+                    raise Outage(problem) from error
                 if now > self._warned + pause / 2:  # one line for all the transfers in flight
                     self._warned = now
                     warn(f"{problem}. Trying again in {pause:g} s.")
@@ -210,13 +222,26 @@ class Bucket(Storage):
                 pause = min(2 * pause, 30, max(0.5, self._retry_s / 4))
 
 
+def _client(scheme: str, refused: Any = None) -> Any:
+    """This process's client, or a new one if that is the one that was `refused`."""
+    key = scheme, os.getpid()
+    with _renewing:
+        if _clients.get(key, refused) is refused:
+            _clients[key] = _new_client(scheme, _event_loop(*key))
+        return _clients[key]
+
+
 @functools.cache
-def _client(scheme: str, _pid: int) -> Any:
-    """Not one of fsspec's shared clients: those tell that the user's code has opened a bucket."""
-    kind = fsspec.get_filesystem_class(scheme)
-    # On fsspec's event loop, a dataset's reads would pass for the progress of a save.
+def _event_loop(_scheme: str, _pid: int) -> asyncio.AbstractEventLoop:
+    """On fsspec's own, a dataset's reads would pass for the progress of a save."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="tpuloop-bucket", daemon=True).start()
+    return loop
+
+
+def _new_client(scheme: str, loop: asyncio.AbstractEventLoop) -> Any:
+    """Not one of fsspec's shared clients: those tell that the user's code has opened a bucket."""
+    kind = fsspec.get_filesystem_class(scheme)
     options: dict[str, Any] = {"loop": loop, "skip_instance_cache": True}
     options["use_listings_cache"] = False  # it would hide what other hosts write
     own = fsspec.config.apply_config(kind, {})  # the user's settings win
@@ -236,6 +261,13 @@ def _client(scheme: str, _pid: int) -> Any:
 
 def _is_refusal(error: Exception) -> bool:
     """Whether the store said no, which waiting does not cure."""
+    # gcsfs gives 401 also when it is the service for tokens that has not answered.
+    for cause in causes(error):
+        inside = [cause, *cause.args]
+        if any(type(each).__name__ == "TransportError" for each in inside):
+            return False
+        if type(cause).__name__ == "RefreshError" and getattr(cause, "retryable", False):
+            return False
     return (
         isinstance(error, PermissionError)
         or "Credentials" in type(error).__name__

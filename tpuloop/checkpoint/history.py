@@ -57,7 +57,7 @@ def problem_of(checkpoint: Checkpoint) -> str | None:
     """What is wrong with the segments that a checkpoint needs."""
     if (wanted := checkpoint.manifest.earlier_metrics) is None:
         return None
-    storage = _storage_of(checkpoint)
+    storage = run_storage(checkpoint)
     segments = _read(storage, _list(storage))
     chain = _chain(segments, wanted.checksum)
     if checksum(b"".join(segments[name] for name in chain)) == wanted.checksum:
@@ -75,7 +75,7 @@ def _earlier(checkpoint: Checkpoint) -> tuple[bytes, bool]:
     """The rows before its own, and whether their segments are there. Training can do without."""
     if (wanted := checkpoint.manifest.earlier_metrics) is None:
         return b"", True
-    storage = _storage_of(checkpoint)
+    storage = run_storage(checkpoint)
     sizes = _list(storage)
     chain = _chain(sizes, wanted.checksum)
     is_stored = sum(sizes[name] for name in chain) == wanted.size
@@ -132,7 +132,7 @@ def _chain(names: Iterable[str], end: str) -> list[str]:
     return chain[::-1]
 
 
-def _storage_of(checkpoint: Checkpoint) -> Storage:
+def run_storage(checkpoint: Checkpoint) -> Storage:
     if checkpoint.folder:
         return checkpoint.storage
     return open_storage(checkpoint.url.rpartition(f"/{CHECKPOINTS}/")[0] or checkpoint.url)

@@ -124,6 +124,7 @@ class Header(pydantic.BaseModel):
     config: dict[str, Any] = {}
     progress: Progress = Progress()
     differences: list[str] = []  # what earlier resumes have changed or found, in words
+    origin: str | None = None  # the same in all checkpoints that descend from one run
     rules: int = 1  # those that the run began with
     next_batch: list[dict[str, str]] = []  # checksums, for each rank
     earlier_metrics: Earlier | None = None
@@ -137,6 +138,11 @@ class Manifest(Header):
     entries: dict[str, Entry]
     tensors: dict[str, StoredTensor]
     files: dict[FileName, File]
+
+    @property
+    def lineage(self) -> str:
+        """Its `origin`, or for a checkpoint from before 0.3 the one that its descendants get."""
+        return self.origin or self.launch or self.time
 
     def pieces(self) -> list[Piece]:
         pieces = [Piece(name, 0, file.head, file.checksum) for name, file in self.files.items()]

@@ -97,6 +97,12 @@ class Checkpoint:
         self._read_piece(Piece(name, 0, record.head, record.checksum), memoryview(buffer))
         return bytes(buffer)
 
+    def piece(self, piece: Piece) -> Tensor:
+        """Its bytes."""
+        data = torch.empty(piece.size, dtype=torch.uint8, device="cpu")
+        self._read_piece(piece, raw(data))
+        return data
+
     def as_it_lay(self, key: str, tensor: Tensor) -> Tensor:
         """A whole tensor in the memory order that it had: a product's last bits depend on that."""
         order = self.manifest.tensors[key].order

@@ -33,6 +33,8 @@ COMMITTED = f"{PRIVATE}/committed.json"
 HISTORY = f"{PRIVATE}/history"
 KEPT = f"{PRIVATE}/kept"
 RESTARTS = f"{PRIVATE}/restarts.json"
+STALLS = f"{PRIVATE}/stalls"
+WANDB_ID = f"{PRIVATE}/wandb-id"
 ATTEMPTS = 3  # to read from a live run, which may prune faster than we read
 
 _NAME = re.compile(r"step-([0-9]{8,})-([0-9]{4,})(?:\.([0-9]+))?")
@@ -101,6 +103,15 @@ class RunFolder:
 
     def is_checkpoint(self) -> bool:
         return MANIFEST in self.storage.list("")
+
+    def check_is_ours(self) -> None:
+        found = self.storage.list("")
+        taken = [name for name in (CONFIG, METRICS) if name in found]
+        if taken and PRIVATE not in found and not self.listing().has_saved:
+            raise ConfigError(
+                f"run_dir: {self.url} is not a tpuloop run, and its {taken[0]} would be "
+                "overwritten. Use a folder of the run's own."
+            )
 
     def contents(self) -> Listing:
         """For a folder that a user has named, which may be a run or one checkpoint."""
@@ -216,13 +227,7 @@ class Lease:
 
     def check_folder(self) -> None:
         """Refuse a folder that is in use, or whose top-level files are someone else's."""
-        found = self._storage.list("")
-        taken = [name for name in (CONFIG, METRICS) if name in found]
-        if taken and PRIVATE not in found and not self.folder.listing().has_saved:
-            raise ConfigError(
-                f"run_dir: {self.folder.url} is not a tpuloop run, and its {taken[0]} would be "
-                "overwritten. Use a folder of the run's own."
-            )
+        self.folder.check_is_ours()
         self.lock()
         if self._storage.local and (warning := mount_warning(Path(self.folder.url))):
             warn(warning)
@@ -311,6 +316,15 @@ class Lease:
             raise CheckpointError(
                 f"a later launch has taken over {self.folder.url}, so this one stops without saving"
             )
+
+    def count_stall(self) -> int:
+        """Record a stall. Returns how many there have been since the last commit, or 0."""
+        with contextlib.suppress(CheckpointError):
+            self.check_is_there()
+            folder = f"{STALLS}/{max(self.folder.recorded() or [Name(0, 0)])}"
+            self._storage.write(f"{folder}/{self.number:04}", [])
+            return len(self._storage.list(folder))
+        return 0
 
     def set_aside(self, reasons: dict[Name, str]) -> None:
         """Mark checkpoints so that they count for nothing. Their files stay."""

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
-from tpuloop.errors import CheckpointError
+from tpuloop.errors import CheckpointError, Transient
 from tpuloop.process import watching
 
 T = TypeVar("T")
@@ -26,6 +26,10 @@ _LARGE = 16 * 2**20
 
 class StorageError(CheckpointError):
     """The disk or the bucket failed."""
+
+
+class Outage(StorageError, Transient):
+    """The bucket has not answered for as long as it is retried."""
 
 
 class Storage(Protocol):
@@ -62,6 +66,9 @@ class Storage(Protocol):
 
     def list(self, folder: str) -> dict[str, int | None]:
         """Each file's size, and None for each folder. Empty if `folder` does not exist."""
+
+    def folders(self, folder: str) -> Sequence[str]:
+        return [name for name, size in self.list(folder).items() if size is None]
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         """Fill `buffer`, or as much of it as the file holds. Returns the bytes read."""
@@ -129,6 +136,11 @@ class Disk(Storage):
                     if entry.is_file() or entry.is_dir():
                         found[entry.name] = entry.stat().st_size if entry.is_file() else None
         return found
+
+    def folders(self, folder: str) -> Sequence[str]:
+        """Without the files' sizes, which take long to get for a dataset."""
+        with self._failing("list", folder):
+            return [entry.name for entry in os.scandir(self.path / folder) if entry.is_dir()]
 
     def read_into(self, path: str, offset: int, buffer: memoryview) -> int:
         with self._failing("read", path, errno.ENOENT), open(self.path / path, "rb") as file:

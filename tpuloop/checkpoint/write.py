@@ -28,7 +28,7 @@ from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import FolderGone, Lease, Name
 from tpuloop.checkpoint.slices import HostSlice, loaded, raw
 from tpuloop.checkpoint.snapshot import Snapshot, count_nan
-from tpuloop.checkpoint.storage import Bytes, StorageError
+from tpuloop.checkpoint.storage import Bytes, Outage, StorageError
 from tpuloop.distributed.group import Group
 from tpuloop.errors import CheckpointError, Error
 
@@ -136,7 +136,7 @@ class Writer:
                 with contextlib.suppress(StorageError):
                     self._lease.check_is_there()  # that may be the true cause
                     self._lease.delete(name, save.files)
-            raise CheckpointError(
+            raise (Outage if isinstance(error, Outage) else CheckpointError)(
                 f"the checkpoint at step {name.step} was not saved: {error}. "
                 "Earlier checkpoints are untouched."
             ) from error
@@ -251,7 +251,7 @@ class Container:
         self._head = len(text).to_bytes(8, "little") + text
 
     def chunks(self) -> Sequence[bytes | memoryview]:
-        return _Chunks(self._head, [part.data for _, part in self._parts])
+        return Chunks(self._head, [part.data for _, part in self._parts])
 
     def index(self, tensors: Mapping[str, StoredTensor]) -> File:
         """Add each slice's place and checksum to `tensors`. Returns the record of this file."""
@@ -269,7 +269,7 @@ class Container:
         return File(size=offset, head=len(self._head), checksum=checksum(self._head))
 
 
-class _Chunks(Sequence[bytes | memoryview]):
+class Chunks(Sequence[bytes | memoryview]):
     """A deferred tensor is loaded when its turn comes, and again if an upload is retried."""
 
     def __init__(self, head: bytes, tensors: list[Tensor]) -> None:

@@ -5,25 +5,24 @@ import contextlib
 import importlib.util
 import os
 import shlex
-import signal
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import tpuloop
+from tpuloop import script
 from tpuloop.config.loader import load_config
 from tpuloop.errors import ConfigError, Error
-from tpuloop.process import NO_CONTEXT, guarded_output, in_words, quick_imports, write_line
+from tpuloop.process import NO_CONTEXT, guarded_output, in_words, quick_imports
 
 _COMMANDS = {
     "train": "Train what a config describes, or go on from its last checkpoint.",
     "eval": "Score a checkpoint on the config's eval sets. Nothing in the run changes.",
     "init": "Write a starter config.yaml, and what it needs to train as it is.",
-    "verify": "Check that your own job resumes bit for bit: run it straight, then with a kill, "
-    "and compare.",
+    "verify": "Rehearse your own job: a few steps through a kill and a resume, an eval, an export, "
+    "and a write to run_dir.",
     "inspect": "List a run's checkpoints, and verify every byte of them. "
     "Exits 1 if any is damaged.",
     "rewind": "Go back to an earlier checkpoint. Later ones are set aside, not deleted.",
@@ -45,14 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 importlib.import_module(f"tpuloop.cli.{_MODULES.get(name, name)}"), name
             )
         return command(**options)
-    except Error as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(5)  # rank 0 has the same to say, and then torchrun ends this one
-        with guarded_output():
-            write_line(f"error: {error}", sys.stderr)
-        return error.status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    except (Error, KeyboardInterrupt) as error:
+        return script.report(error)
 
 
 def _options(arguments: Sequence[str] | None) -> dict[str, Any]:
@@ -83,7 +76,12 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--json", dest="as_json", action="store_true", help="print a row as in metrics.jsonl"
     )
-    verify.add_argument("--steps", type=int, default=8, help="how many steps to compare")
+    verify.add_argument(
+        "--steps", type=int, default=8, help="how many steps to compare. 0 trains nothing"
+    )
+    verify.add_argument(
+        "--chips", type=_count, metavar="N", help="also print the memory on each of N chips"
+    )
     verify.add_argument(
         "--skip-cpu", action="store_true", help="do not compare the first step with the CPU's"
     )
@@ -118,19 +116,19 @@ def _step(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 on, not {text!r}")
+    return int(text)
+
+
 @guarded_output()
 def train(config: str, overrides: list[str]) -> int:
     load_config(config, *overrides)  # a typo need not wait for torch to import
     with quick_imports():
         from tpuloop.engine import Engine
-        from tpuloop.training.ranks import run_on_ranks
 
-    engine = Engine(config, *overrides)
-    if type(engine).fit is Engine.fit:
-        run_on_ranks(engine.config, engine.fit)  # with ranks, fit() here would also load the result
-    else:
-        engine.fit()
-    return 0
+    return script.fit(Engine(config, *overrides), wants_state=False)
 
 
 def evaluate(config: str, overrides: list[str], step: int | str, as_json: bool) -> int:

@@ -5,37 +5,38 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tpuloop.backends.base import Backend, gradients
+from tpuloop.backends.base import Backend, Layout, gradients, replace_tensors, split_dim
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.manifest import checksum
-from tpuloop.checkpoint.slices import tensor_checksum
+from tpuloop.checkpoint.slices import Box, tensor_checksum
 from tpuloop.data.feed import Step
 from tpuloop.data.seeding import Purpose, have_drawn, next_draws
 from tpuloop.engine import Engine
 from tpuloop.errors import Error
 from tpuloop.process import die_with_parent
 from tpuloop.state import State, parameters_of
-from tpuloop.training import entries
-from tpuloop.training.ranks import run_on_ranks
+from tpuloop.training import entries, memory
+from tpuloop.training.ranks import check_batch_size, run_on_ranks
 
 _NORM = "gradient norm"
 
 
 def follow(
-    engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int = 0, measure: int = 0
+    engine: Engine, notes: Path, count: int = 0, last: int = 0, save: int = 0, scores: int = 0
 ) -> None:
-    """Take `count` steps, or go up to step `last`. After a `save`, die at the next step."""
-    if measure:
-        return _measure(engine, notes)
+    """Take `count` steps, or go up to step `last`. After a `save`, die at the next step.
+
+    With `scores`, the run then finishes, and so has its closing eval.
+    """
     launch = engine._tpuloop
     for taken, state in enumerate(engine.steps(), 1):
         backend, step = launch.backend, launch.feed.latest
@@ -55,7 +56,35 @@ def follow(
             backend.group.all_gather(None)  # every rank has written its row
             os.kill(os.getpid(), signal.SIGKILL)
         elif taken == count or state.step == last:
-            engine.request_stop()
+            engine.request_stop(finished=bool(scores))
+
+
+def _size_up(engine: Engine, notes: Path, chips: int) -> None:
+    """Build the job, and work out what each of `chips` chips would hold."""
+
+    def without_values(_: Layout, module: nn.Module, _values: Any, place: Any) -> None:
+        blanks = [each for each in module.parameters() if each.is_meta]  # never touched, so free
+        real = (nn.Parameter(torch.empty_like(p, device="cpu"), p.requires_grad) for p in blanks)
+        replace_tensors(module, zip(blanks, real, strict=True))
+        place(module)
+
+    def split(choose: Callable[[torch.Size], int | None]) -> memory.Shard:
+        def shard(tensor: Tensor) -> Sequence[int]:
+            dim = choose(tensor.shape) if isinstance(tensor, nn.Parameter) else None
+            return tensor.shape if dim is None else Box.chunk(tensor.shape, dim, 0, chips).shape
+
+        return shard
+
+    check_batch_size(engine.config, chips)
+    Layout.place_and_fill = without_values  # type: ignore[method-assign, assignment]
+    engine._tpuloop.load("init")
+    layouts = {
+        "without parallel.shard": split(lambda _: None),
+        "with it, on torch_xla": split(lambda shape: split_dim(shape, chips)),
+        "with it, elsewhere": split(lambda shape: 0 if shape else None),
+    }
+    sizes = {how: str(memory.footprint(engine.state, shard)) for how, shard in layouts.items()}
+    (notes / "sizes.json").write_text(json.dumps({"step": 0, "rank": 0, "sizes": sizes}))
 
 
 def _measure(engine: Engine, notes: Path) -> None:
@@ -92,6 +121,7 @@ def _setup(engine: Engine, backend: Backend) -> dict[str, Any]:
     return {
         "device": backend.device.type,
         "replicas": backend.layout.replicas,
+        "memory": memory.check_fit(engine.config, engine.state, backend),
         "versions": entries.versions(engine.state),
         "layout": f"{backend.description}; {precision}; compile {'on' if train.compile else 'off'}",
     }
@@ -129,7 +159,8 @@ def main() -> None:
     die_with_parent(parent)
     try:
         engine = Engine(config, *overrides)
-        run_on_ranks(engine.config, functools.partial(follow, engine, Path(notes), **plan))
+        work: Any = _measure if plan.pop("measure", 0) else _size_up if "chips" in plan else follow
+        run_on_ranks(engine.config, functools.partial(work, engine, Path(notes), **plan))
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(error.status)

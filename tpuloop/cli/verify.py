@@ -1,37 +1,52 @@
-"""`tpuloop verify`: compare a straight run with one that is killed and resumed."""
+"""`tpuloop verify`: rehearse a job. A straight run must equal one that is killed and resumed."""
 
 import json
 import math
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tpuloop.config.loader import load_config
 from tpuloop.errors import ConfigError, Error, some
+from tpuloop.process import in_words
 
 _QUIET = ["log.to=[]", "log.profile=null", "train.max_minutes=null"]
 _QUIET += [f"checkpoint.{key}=null" for key in ("every_steps", "every_epochs", "every_minutes")]
+_ON_HOST = "device=cpu", "train.precision=fp32", "train.compile=false", "data.workers=0"
+_BUCKET_S = 20  # a person is waiting
 _EXACT, _ROUNDED = 0.002, 0.05  # the relative differences that fp32 and bf16 products explain
 Row = dict[str, Any]  # what probe.py recorded of one step on one rank
 Trail = dict[tuple[int, int], Row]  # by step and rank
 
 
-def verify(config: str, overrides: list[str], steps: int, skip_cpu: bool = False) -> int:
-    load_config(config, *overrides)
+def verify(config: str, overrides: list[str], steps: int, skip_cpu: bool, chips: int | None) -> int:
+    _check_run_dir(load_config(config, *overrides).run_dir)
     with tempfile.TemporaryDirectory(prefix="tpuloop-verify-") as scratch:
 
         def launch(name: str, saying: str, *more: str, **plan: int) -> Trail:
             print(saying, flush=True)
             return _launch(config, [*overrides, *more], Path(scratch, name), plan)
 
-        straight = launch("straight", "Running straight...", count=max(steps, 1))
+        if chips:
+            saying = f"Memory on each of {chips} chips, plus activations:"
+            (row,) = launch(
+                "sizes", saying, *_ON_HOST, "parallel.processes=1", chips=chips
+            ).values()
+            print(*(f"  {how}: {size}" for how, size in row["sizes"].items()), sep="\n")
+        if steps == 0:
+            return 0
+        straight = launch("straight", "Running straight...", count=max(steps, 1), scores=1)
+        _check_results(Path(scratch, "straight"), Path(scratch, "export"))
         status = _check_resume(launch, straight)
         setup = next(iter(straight.values()))["setup"]
+        print(setup["memory"])
         if setup["device"] == "cpu":
             print(f"Checked on {setup['layout']}.")
             return status
@@ -49,13 +64,52 @@ def verify(config: str, overrides: list[str], steps: int, skip_cpu: bool = False
     return max(status, int(is_wrong))
 
 
+def _check_run_dir(location: str) -> None:
+    """Use every right that a run needs, on a file that is no part of one."""
+    from tpuloop.checkpoint.run_folder import RunFolder
+
+    folder = RunFolder(location, _BUCKET_S)
+    folder.check_is_ours()
+    storage, name = folder.storage, f".tpuloop-verify-{uuid.uuid4().hex}"
+    if storage.local:  # without making the folder
+        path = Path(storage.root)
+        storage = RunFolder(next(each for each in (path, *path.parents) if each.exists())).storage
+    storage.create(name, b"first")
+    try:
+        storage.replace(name, b"second")
+        storage.read(name, 64)
+    finally:
+        storage.remove(name)
+    print(f"OK: {folder.url} can be listed, written, read and pruned.", flush=True)
+
+
+def _check_results(run: Path, export: Path) -> None:
+    """Show the straight run's closing eval, and export its checkpoint."""
+    last = json.loads((run / "metrics.jsonl").read_bytes().splitlines()[-1])
+    scores = {name: value for name, value in last.items() if name.startswith("eval/")}
+    shown = in_words({name: math.nan if value is None else value for name, value in scores.items()})
+    print(f"OK: the eval gives {shown}." if scores else "There is no data.eval, so no eval ran.")
+    command = "import sys; from tpuloop.cli import main; sys.exit(main(sys.argv[1:]))"
+    result = _python(command, "export", str(run), str(export))
+    if result.returncode:
+        raise Error(f"the export failed: {result.stderr.strip().removeprefix('error: ')}")
+    print(f"{result.stderr}OK: the export writes {some(sorted(os.listdir(export)), 20)}.")
+    shutil.rmtree(export)
+
+
+def _python(*arguments: str) -> "subprocess.CompletedProcess[str]":
+    command = [sys.executable, "-c", *arguments]
+    return subprocess.run(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
+    )
+
+
 def _check_against_cpu(launch: Callable[..., Trail], replicas: int) -> tuple[list[str], bool]:
     """With as many replicas, since BatchNorm sees one replica's rows."""
-    plain = "device=cpu", "train.precision=fp32", "train.compile=false", "data.workers=0"
     spread = f"parallel.processes={replicas}", "parallel.shard=false"
     try:
         on_device = launch("device", "Taking the first step without dropout...", measure=1)
-        on_cpu = launch("cpu", "Taking it on the CPU...", *plain, *spread, measure=1)
+        on_cpu = launch("cpu", "Taking it on the CPU...", *_ON_HOST, *spread, measure=1)
     except Error as error:
         why = str(error).strip().splitlines()[-1]
         return [f"not compared with the CPU, since that launch failed: {why}"], False
@@ -91,10 +145,7 @@ def _launch(config: str, overrides: list[str], folder: Path, plan: dict[str, int
     with tempfile.TemporaryDirectory(dir=folder.parent) as notes:
         overrides = [*overrides, *_QUIET, f"run_dir={folder}"]
         order = json.dumps([os.getpid(), config, overrides, notes, plan])
-        command = [sys.executable, "-c", "from tpuloop.cli.probe import main; main()", order]
-        result = subprocess.run(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace"
-        )
+        result = _python("from tpuloop.cli.probe import main; main()", order)
         if result.returncode and not Path(notes, "killed").exists():
             text = result.stderr.strip().removeprefix("error: ")
             raise ConfigError(text) if result.returncode == 2 else Error(f"the job failed:\n{text}")
@@ -144,7 +195,7 @@ def _explain(what: str, second: Row, resumed_from: int | None) -> int:
     elif resumed_from is None:
         cause = (
             "an unseeded generator, the time, the order of a set, or kernels that are not "
-            "deterministic (on CUDA, set train.deterministic)"
+            "deterministic (on CUDA, train.deterministic=true names them)"
         )
     else:
         cause = (

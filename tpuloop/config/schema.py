@@ -130,8 +130,8 @@ class Train(Section):
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = False
-    compile_cache: Location | None = None
-    deterministic: bool = False
+    compile_cache: Location | None = "auto"
+    deterministic: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = "auto"
     skip: Literal["nonfinite", "spikes"] | None = None
     recompute: Annotated[bool | list[str], BeforeValidator(_switch_or_names)] = False
 
@@ -205,13 +205,18 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _one_origin(self) -> "Config":
-        if self.init_from and self.resume_from and self.checkpoint.frozen:
+        is_plain = self.resume_from and not is_pattern(self.resume_from)
+        if self.init_from and is_plain and self.checkpoint.frozen:
             raise ValueError("set init_from or resume_from, not both")
         if self.resume_reset and not self.resume_from:
             raise ValueError("resume_reset needs resume_from, and a new run_dir for the branch")
         if (self.init_skip or self.init_prefix) and not self.init_from:
             raise ValueError("init_skip and init_prefix need init_from")
         return self
+
+
+def is_pattern(location: str | None) -> bool:
+    return "*" in (location or "")
 
 
 def settings(section: Any) -> Any:

@@ -13,6 +13,10 @@ from torch import nn
 
 from tpuloop.errors import ConfigError, Error, brief, did_you_mean
 
+# The optional libraries that configs name, with their names for pip.
+_PACKAGES = {name: name for name in ("transformers", "peft", "datasets", "torchvision")}
+_PACKAGES |= {"sklearn": "scikit-learn"}
+
 
 def instantiate(node: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a node's `_target_` with its other keys, building nested nodes first.
@@ -68,7 +72,7 @@ def build(
     except Error:
         raise
     except Exception as error:
-        raise ConfigError(f"{key}: calling {_name(target)} raised {brief(error)}") from error
+        raise ConfigError(f"{key}: calling {_name(target)} raised {_brief(error)}") from error
 
 
 def _on_meta(node: dict[str, Any], key: str) -> contextlib.AbstractContextManager[Any]:
@@ -115,9 +119,11 @@ def _import(name: str, parent: Any, key: str) -> Any:
         return importlib.import_module(name)
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}.")):
-            raise ConfigError(f"{key}: importing {name} raised {brief(error)}") from error
+            raise ConfigError(f"{key}: importing {name} raised {_brief(error)}") from error
     if owner:
         raise ConfigError(f"{key}: {owner} has no {last}.{did_you_mean(last, dir(parent))}")
+    if name in _PACKAGES:
+        raise ConfigError(f"{key}: {name} is not installed: pip install {_PACKAGES[name]}")
     hint = did_you_mean(name, (module.name for module in pkgutil.iter_modules()))
     raise ConfigError(
         f"{key}: there is no module {name}, installed, beside the config or in the working "
@@ -137,6 +143,11 @@ def _check_arguments(target: Callable[..., Any], names: Iterable[str], key: str)
             hint = did_you_mean(name, parameters) or f" It takes: {', '.join(parameters)}."
             raise ConfigError(f"{key}.{name}: {_name(target)} has no such argument.{hint}")
     return list(parameters)
+
+
+def _brief(error: Exception) -> str:
+    package = _PACKAGES.get(error.name or "") if isinstance(error, ModuleNotFoundError) else None
+    return brief(error) + (f". Install it: pip install {package}" if package else "")
 
 
 def _name(target: Callable[..., Any]) -> str:

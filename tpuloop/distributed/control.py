@@ -1,5 +1,6 @@
 """Any rank may ask for a save or a stop, and so may a signal or a clock. All ranks agree on it."""
 
+import ctypes
 import math
 import os
 import signal
@@ -10,22 +11,27 @@ from typing import Any, NamedTuple
 from tpuloop.distributed.cluster import is_supervised
 from tpuloop.distributed.group import Group
 from tpuloop.errors import Interrupted
-from tpuloop.process import STOP_SIGNALS, flush, interactive, interject
+from tpuloop.process import STOP_SIGNALS, WARNING_SIGNALS, flush, interactive, interject
 
 _TORCHRUN = (
     " torchrun kills its ranks 30 s after a signal, by default. If the save takes longer, the"
     " next launch goes on from the checkpoint before it."
+)
+# `signal.getsignal` misses a handler that native code has set, as faulthandler does.
+_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
 )
 
 
 class Signals:
     """While entered, notes signals in `received`. Afterwards the earlier handlers are back.
 
-    A second Ctrl-C exits at once. Only the main thread can take signals over.
+    A second Ctrl-C exits at once. Only the main thread can take signals over. With `forward`,
+    SIGUSR1 and SIGUSR2 go there in place of being noted.
     """
 
-    def __init__(self, announce: bool = True) -> None:
-        self.received = 0
+    def __init__(self, announce: bool = True, forward: Callable[[int], None] | None = None) -> None:
+        self.received, self._forward = 0, forward
         self._announce, self._interrupts = announce, 0
         self._before: dict[int, Any] = {}
         self._wakeup: tuple[int, int] | None = None  # our pipe, and the descriptor it replaced
@@ -33,10 +39,11 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if on_main_thread():
-            # nohup ignores SIGHUP, so that the run outlives its terminal.
-            nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            numbers = [each for each in STOP_SIGNALS if not (nohup and each == signal.SIGHUP)]
-            self._before = {number: signal.signal(number, self._note) for number in numbers}
+            for number in filter(_may_take, STOP_SIGNALS):
+                handler = (
+                    self._pass_on if self._forward and number in WARNING_SIGNALS else self._note
+                )
+                self._before[number] = signal.signal(number, handler)
             _entered.append(self)
             # A supervised rank hears each Ctrl-C twice, so it leaves the counting to its parent.
             if not is_supervised() and not interactive():
@@ -55,6 +62,10 @@ class Signals:
         if self._wakeup:
             signal.set_wakeup_fd(self._wakeup[1])
             os.close(self._wakeup[0])
+
+    def _pass_on(self, number: int, _frame: object) -> None:
+        assert self._forward is not None
+        self._forward(number)
 
     def _note(self, number: int, _frame: object) -> None:
         if self._left:  # on another thread, which could not put the handlers back
@@ -95,6 +106,13 @@ class Signals:
 _entered: list[Signals] = []
 
 
+def _may_take(number: int) -> bool:
+    handler = signal.getsignal(number)
+    if number in WARNING_SIGNALS:  # a job may have its own use for them
+        return not _native_handler(number) or getattr(handler, "__module__", "") == __name__
+    return not (number == signal.SIGHUP and handler == signal.SIG_IGN)  # as under nohup
+
+
 def pending_signal() -> int:
     """The signal that a loop in this process has had, and has not yet stopped for. Or else 0."""
     return max((each.received for each in _entered[:] if not each._left), default=0)
@@ -109,7 +127,7 @@ def obey_as_first_process() -> None:
     """Linux drops a signal that a container's first process has no handler for."""
     if os.getpid() == 1 and on_main_thread():
         for number in STOP_SIGNALS:
-            if signal.getsignal(number) == signal.SIG_DFL:
+            if not _native_handler(number):
                 signal.signal(number, lambda number, _: os._exit(128 + number))
 
 
@@ -133,7 +151,7 @@ class Requests(NamedTuple):
 
 
 class Control(Signals):
-    """While it is entered, SIGTERM, SIGHUP and Ctrl-C are requests to stop."""
+    """While it is entered, the stop signals are requests to stop."""
 
     def __init__(
         self,
@@ -146,8 +164,9 @@ class Control(Signals):
         self._group, self._clock = group, clock
         self._save_interval = 60 * (save_minutes or math.inf)
         self._stop_time = clock() + 60 * (stop_minutes or math.inf)
-        self._save = self._stop = self._finish = False
+        self._save = self._stop = self._finish = self._has_asked = False
         self.signal = 0  # the signal that all ranks know of
+        self.is_out_of_time = False  # whether the clock has stopped a run that had not asked to
         self.restart_save_timer()
 
     def __exit__(self, kind: object = None, *_: object) -> None:
@@ -176,10 +195,12 @@ class Control(Signals):
     def agree(self) -> Requests:
         """Take every rank's requests, and clear them. A timer on any one rank counts for all."""
         now = self._clock()
-        own = [self._save or now > self._save_time, self._stop or now > self._stop_time]
-        save, stop, finish, self.signal = self._group.all_max([*own, self._finish, self.received])
+        own = [self._save or now > self._save_time, self._stop, now > self._stop_time, self._finish]
+        save, stop, late, finish, self.signal = self._group.all_max([*own, self.received])
+        self._has_asked |= bool(stop)
+        self.is_out_of_time = bool(late) and not self._has_asked
         self._save = self._stop = self._finish = False
-        return Requests(bool(save), bool(stop or self.signal), bool(finish))
+        return Requests(bool(save), bool(stop or late or self.signal), bool(finish))
 
     def interrupted(self) -> bool:
         """Whether any rank has had a signal. Other requests wait for `agree`."""

@@ -29,7 +29,7 @@ import torch.distributed as dist
 from tpuloop.distributed.cluster import SUPERVISOR, Hosts
 from tpuloop.distributed.control import Signals, stopped_by
 from tpuloop.distributed.group import FAILURE, SharedStore, open_store
-from tpuloop.errors import ConfigError, Error, describe, error_with_status
+from tpuloop.errors import ConfigError, Error, Transient, describe, error_with_status
 from tpuloop.process import STOP_SIGNALS, guarded_output, in_notebook, write_line
 
 # A rank ties itself to its supervisor before the slow imports.
@@ -42,6 +42,7 @@ with quick_imports():
 run_rank(int(sys.argv[1]))"""
 _POLL_S = 0.05
 _LINGER_S = 30.0
+_RESULT = "result"
 _AFTER_SAVING = [128 + number for number in STOP_SIGNALS]
 Setting = tuple[Callable[[], Any], Callable[..., object]]  # how to get it, and how to set it
 
@@ -81,15 +82,21 @@ def supervise(
     timeout_s: float,
     variables: Mapping[str, str],
     hosts: Hosts | None = None,
-) -> None:
+) -> Any:
     """Run `work` in `count` fresh processes. Raises what the first of them to fail raised.
 
+    `work` must return the same plain value in each, and this returns it.
     With `hosts`, each host does the same, and all their processes are one run.
     """
     server, hosts = _open_store(hosts, timeout_s)
     store, first = SharedStore(server), hosts.rank * count
     ranks: list[subprocess.Popen[bytes]] = []
-    with _packed(work) as job, Signals() as signals, _with_other_hosts(store, hosts):
+
+    def forward(number: int) -> None:  # the ranks may have handlers of their own
+        for rank in ranks:
+            rank.send_signal(number)
+
+    with _packed(work) as job, Signals(forward=forward) as signals, _with_other_hosts(store, hosts):
         try:
             for number in range(count):
                 ranks.append(_start(job, _environment(variables, hosts, number, count)))
@@ -97,7 +104,7 @@ def supervise(
             relays = [Thread(target=_relay, args=[pipe], daemon=True) for pipe in pipes]
             for relay in relays:
                 relay.start()
-            _wait(ranks, first, store, signals, timeout_s)
+            result = _wait(ranks, first, store, signals, timeout_s)
         finally:
             for rank in ranks:
                 rank.kill()
@@ -107,6 +114,7 @@ def supervise(
             relay.join(1)
     if signals.received:  # too late for the ranks to hear of it
         raise stopped_by(signals.received)
+    return result
 
 
 @guarded_output()
@@ -116,12 +124,17 @@ def run_rank(job: int) -> None:
         with mmap.mmap(job, 0, access=mmap.ACCESS_READ) as data:  # the ranks share its offset
             settings, work = pickle.loads(data)
         adopt_settings(settings)
-        work()
+        result = work()
     except Exception as error:  # too early for the watchdog
         status, text = describe(error)
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-        SharedStore(store).post(FAILURE, (status, text))
+        _post(FAILURE, (status, text))
         sys.exit(status)
+    _post(_RESULT, result)
+
+
+def _post(key: str, value: Any) -> None:
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    SharedStore(store).post(key, value)
 
 
 def _open_store(hosts: Hosts | None, timeout_s: float) -> tuple[dist.Store, Hosts]:
@@ -130,7 +143,7 @@ def _open_store(hosts: Hosts | None, timeout_s: float) -> tuple[dist.Store, Host
             timeout = datetime.timedelta(seconds=max(timeout_s, 30))
             return open_store(hosts, timeout), hosts
         except dist.DistError as error:
-            raise Error(
+            raise Transient(
                 f"the {hosts.size} hosts could not meet at {hosts.address}:{hosts.port}. Run the "
                 f"same command on each, or set MASTER_PORT to a port that is free. {error}"
             ) from None
@@ -172,16 +185,16 @@ def _wait(
     store: SharedStore,
     signals: Signals,
     timeout_s: float,
-) -> None:
-    forwarded, deadline = False, float("inf")
+) -> Any:
+    forwarded, deadline, result = False, float("inf"), None
     while True:
         codes = [rank.poll() for rank in ranks]
         try:
-            failure = store.read(FAILURE)
+            failure, result = store.read(FAILURE), store.read(_RESULT)
         except dist.DistError as error:
             if set(codes) == {0}:
-                return
-            raise Error(f"the host at which the ranks met is gone: {error}") from None
+                return result
+            raise Transient(f"the host at which the ranks met is gone: {error}") from None
         if failure:
             raise error_with_status(*failure)
         for number, code in enumerate(codes, first):
@@ -190,7 +203,7 @@ def _wait(
         if None not in codes:
             if status := max(code or 0 for code in codes):
                 raise stopped_by(status - 128)
-            return
+            return result
         if signals.received and not forwarded:
             forwarded = True
             for rank in ranks:
@@ -198,7 +211,7 @@ def _wait(
         if any(code is not None for code in codes):
             deadline = min(deadline, time.monotonic() + max(timeout_s, 30))
         if time.monotonic() > deadline:
-            raise Error(f"rank {first + codes.index(None)} did not exit when the others did")
+            raise Transient(f"rank {first + codes.index(None)} did not exit when the others did")
         time.sleep(_POLL_S)
 
 
@@ -206,9 +219,9 @@ def _death(rank: int, code: int, signals: Signals) -> BaseException:
     if -code in STOP_SIGNALS:  # it came before training began
         return stopped_by(signals.received or -code)
     if code > 0:
-        return Error(f"rank {rank} exited with status {code}")
+        return (Error if code < 128 else Transient)(f"rank {rank} exited with status {code}")
     hint = " (the kernel does that when memory runs out)" if -code == signal.SIGKILL else ""
-    return Error(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")
+    return Transient(f"rank {rank} was killed by {signal.Signals(-code).name}{hint}")
 
 
 def _packed(work: Callable[[], object]) -> IO[bytes]:

@@ -10,17 +10,19 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from tpuloop.distributed.cluster import is_supervised
 from tpuloop.distributed.control import obey_as_first_process, pending_signal
 from tpuloop.distributed.group import FAILURE, Group, SharedStore
-from tpuloop.errors import Interrupted, describe
+from tpuloop.errors import RUN_AGAIN, Interrupted, describe
 from tpuloop.process import flush, guarded_output, interactive, interject
 
 _POLL_S = 0.25
 _GRACE_S = 3.0  # for other ranks to be heard
 _JOIN_S = 30.0  # the least that ranks get to meet, since each must import torch first
+_MOST_STALLS = 3  # in a row, after which the cause is taken to be the job's
 _LOST_PEER = re.compile(r"(gloo|NCCL).*(closed by peer|reset by peer|Broken pipe|remote process)")
 
 
@@ -57,7 +59,12 @@ class Watchdog:
         self._signalled_s = 0.0  # the time in this phase since a stop signal
         self._beats = 0  # the count on the store, when this rank last looked
         self._has_beat_all = False
+        self.count_stall: Callable[[], int] = int  # records one, and gives their number in a row
         self._outer: list[tuple[Phase, bool]] = []  # the phase at each entry
+
+    @property
+    def doing(self) -> Phase:
+        return self._phase
 
     def watch(self, group: Group) -> None:
         if group.size > 1 and self._store is None:
@@ -109,7 +116,8 @@ class Watchdog:
             status, text = describe(error)
             if _LOST_PEER.search(text):  # another rank failed first: give it time to post why
                 time.sleep(_GRACE_S)
-                self._fail(1, f"rank {self._group.rank} lost contact with another rank: {error}")
+                lost = f"rank {self._group.rank} lost contact with another rank"
+                self._fail(RUN_AGAIN, f"{lost}: {error}")
             self._fail(status, f"rank {self._group.rank}: {text}")
 
     def _run(self) -> None:
@@ -144,7 +152,7 @@ class Watchdog:
         joining = self._phase is Phase.STARTING and self._waits_for_ranks()
         if joining and self._idle_s > max(self._timeout_s, _JOIN_S):
             self._fail(
-                1,
+                RUN_AGAIN,
                 f"the other ranks did not all join within {self._idle_s:.0f} s. Check that each "
                 "was started, with the same address and port, or raise parallel.timeout_s.",
             )
@@ -168,7 +176,7 @@ class Watchdog:
         except RuntimeError as error:
             if not self._done.wait(_GRACE_S):  # at a normal end, the store's host may leave first
                 self._store = None
-                self._fail(1, f"rank {self._group.rank} lost its launcher's host: {error}")
+                self._fail(RUN_AGAIN, f"rank {self._group.rank} lost its launcher's host: {error}")
 
     def _all_stacks(self, store: SharedStore) -> list[str]:
         deadline = time.monotonic() + _GRACE_S
@@ -189,10 +197,18 @@ class Watchdog:
             f"the run stalled for more than parallel.timeout_s ({self._timeout_s:g} s). "
             "If this wait is expected, raise it.\n"
         )
+        status, counts = RUN_AGAIN, [0]
+        # In a thread, because the run folder may be what has stalled.
+        counter = threading.Thread(target=lambda: counts.append(self.count_stall()), daemon=True)
+        counter.start()
+        counter.join(_GRACE_S)
         if number := pending_signal():
-            name = signal.Signals(number).name
+            status, name = 128 + number, signal.Signals(number).name
             headline += f"It has had {name}, but did not get to save and stop.\n"
-        self._fail(1, "\n".join([headline, *stacks]).rstrip())
+        elif counts[-1] >= _MOST_STALLS:
+            status = 1
+            headline += f"That makes {counts[-1]} stalls with no new checkpoint, so it exits 1.\n"
+        self._fail(status, "\n".join([headline, *stacks]).rstrip())
 
     def _fail(self, status: int, text: str) -> NoReturn:
         first = True

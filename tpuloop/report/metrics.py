@@ -59,7 +59,7 @@ class Recorder:
         speed = read_speed(storage, state.step)
         self._speed = _Growing(storage, SPEED, bytearray(speed), encode_row)
         self._events: _Growing | None = None
-        self._trackers = trackers
+        self._trackers, self._wandb = trackers, list[Any]()
         self._failed: set[tuple[int, str]] = set()  # trackers' methods
         if "tensorboard" in config.log.to:
             from tpuloop.report import tensorboard
@@ -78,7 +78,8 @@ class Recorder:
 
             rows = [*decode_rows(bytes(state.history)), *whole_rows(speed)]
             rows.sort(key=lambda row: row["step"])
-            self._trackers.append(Wandb(storage, jsonable(settings(config)), rows))
+            self._wandb = [Wandb(storage, jsonable(settings(config)), rows, state)]
+            self._trackers += self._wandb
 
     def record(self, step: int, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
         self._metrics.append(step, values)
@@ -102,6 +103,12 @@ class Recorder:
                         f"{brief(error)}. The run goes on, and metrics.jsonl has every row. Later "
                         "failures of this call are not shown."
                     )
+
+    def close(self, outcome: str) -> None:
+        """`outcome` is "ended", "preempted" or "failed"."""
+        for tracker in self._wandb:
+            tracker.outcome = outcome
+        self.tell_trackers("close")
 
     def flush(self, last: bool = False) -> None:
         for file in filter(None, (self._metrics, self._speed, self._events)):

@@ -19,6 +19,7 @@ from tpuloop.data import chats_of, packs_of, parts_of
 from tpuloop.data.feed import Feed, Step
 from tpuloop.data.order import sample_indices
 from tpuloop.data.padding import PadCollate
+from tpuloop.distributed.control import Control
 from tpuloop.distributed.watchdog import Phase
 from tpuloop.process import in_words, say, shows_bars, warn, warn_once
 from tpuloop.report.metrics import Recorder
@@ -189,23 +190,36 @@ class Reporter:
         if self._recorder:
             self._recorder.flush()
 
-    def close(self) -> None:
-        """However the loop ends."""
+    @contextlib.contextmanager
+    def reporting(self, control: Control) -> Iterator[None]:
+        """Goes around the loop and its last save."""
+        outcome = "failed"
+        try:
+            yield
+            outcome = "ended"
+        except (GeneratorExit, KeyboardInterrupt):
+            outcome = "ended"
+            raise
+        finally:
+            is_cut = not self._state.finished and (control.heard() or control.is_out_of_time)
+            self._close("preempted" if is_cut and outcome == "ended" else outcome)
+
+    def _close(self, outcome: str) -> None:
         if self._bar is not None:
             self._bar.close()
         with _profile_may_fail():
             self._profiling.close()
         if self._check and self._recorder:
             self._check.close()
-            self._recorder.tell_trackers("close")
+            self._recorder.close(outcome)
 
-    def closing(self, signal_number: int, checkpoint: str | None) -> None:
+    def closing(self, control: Control, checkpoint: str | None) -> None:
         """If it has ended with no error."""
         self.count_compiles("training")
         if self._check and self._recorder:
             with self._storage.watched(self._watchdog.beat_all):
                 self._recorder.flush(last=True)
-            say(_ending(self._state, signal_number, checkpoint))
+            say(_ending(self._state, control, checkpoint))
             say(_time_spent(self._state, self._check.restarts))
 
     def _record(self, values: Mapping[str, Any], speed: Mapping[str, float]) -> None:
@@ -263,11 +277,13 @@ def _opening(config: Config, state: State, layout: str, chips: int) -> str:
     return f"{text}, with {state.dataset_length:,} samples in an epoch"
 
 
-def _ending(state: State, signal_number: int, checkpoint: str | None) -> str:
-    progress = state.progress
+def _ending(state: State, control: Control, checkpoint: str | None) -> str:
+    progress, signal_number = state.progress, control.signal
     lines = [_ENDINGS[progress.finished].format(state.step)]
     if signal_number:
         lines = [f"Stopped by {signal.Signals(signal_number).name} at step {state.step}."]
+    elif control.is_out_of_time and not state.finished:
+        lines = [f"Stopped by train.max_minutes at step {state.step}."]
     if signal_number or not progress.finished:
         lines[0] += " Run the same command to go on."
     if progress.metrics:

@@ -21,7 +21,7 @@ NOT_COMPARED = "not compared"
 _CAUSES = (
     "Likely causes: state in a global, a closure, a dataset or a file; randomness that no seed "
     "reaches, such as another thread's; code that was edited; or kernels that are not "
-    "deterministic (on CUDA, set train.deterministic). The run goes on."
+    "deterministic. The run goes on."
 )
 
 

@@ -9,21 +9,22 @@ from typing import Any
 import wandb
 
 from tpuloop import redact
-from tpuloop.checkpoint.run_folder import PRIVATE
+from tpuloop.checkpoint.run_folder import WANDB_ID
 from tpuloop.checkpoint.storage import Disk, Storage
-
-_ID = f"{PRIVATE}/wandb-id"
+from tpuloop.state import State
 
 
 class Wandb:
     """`history` has the rows so far, from which points that a kill has lost are sent again."""
 
     def __init__(
-        self, storage: Storage, config: dict[str, Any], history: list[dict[str, Any]]
+        self, storage: Storage, config: dict[str, Any], history: list[dict[str, Any]], state: State
     ) -> None:
         self._storage, self._config, self._history = storage, config, history
         self._run: Any = None
-        self._next_step = 0
+        self._state, self.outcome = state, "ended"
+        self._next_step = 0  # the first that W&B does not have
+        self._step, self._held = 0, dict[str, Any]()
 
     def start(self, _step: int) -> None:
         arguments = sys.argv  # W&B records them, and has no setting for that
@@ -36,10 +37,10 @@ class Wandb:
     def _start(self) -> None:
         storage, environment = self._storage, os.environ
         try:
-            run_id = storage.read(_ID, 1024).decode()
+            run_id = storage.read(WANDB_ID, 1024).decode()
         except FileNotFoundError:
             run_id = environment.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-            storage.replace(_ID, run_id.encode())
+            storage.replace(WANDB_ID, run_id.encode())
         is_offline = wandb.setup().settings.mode in ("offline", "dryrun")
         self._run = run = wandb.init(
             id=run_id,
@@ -56,10 +57,24 @@ class Wandb:
         self._history = []
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        """W&B cannot take points back, so steps that are done again are left as it has them."""
-        if self._run is not None and step >= self._next_step:
-            self._run.log(dict(values), step=step)
+        """W&B takes each step once. So one is held back until its eval can no longer follow."""
+        if step != self._step:
+            self._send()
+        self._step = step
+        self._held.update(values)
+
+    def _send(self) -> None:
+        held, self._held = self._held, {}
+        if self._run is not None and held and self._step >= self._next_step:
+            self._run.log(held, step=self._step, commit=True)
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish()
+        if self._run is None:
+            return
+        if self._state.finished and self._step < self._next_step:  # scored by a later launch
+            self._run.summary.update(self._held)
+        if not self._state.progress.eval_pending:  # or the next launch sends it, with its eval
+            self._send()
+        if self.outcome == "preempted":
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(self.outcome != "ended"))

@@ -50,12 +50,14 @@ class Checkpointer:
         self.structure, self._frozen = Structure(state), FrozenWeights(state, backend)
         self.saved: Header | None = None  # of run_dir's newest checkpoint
         self.latest: str | None = None  # where the run's newest checkpoint is
-        self._history = History()
+        self.pending: dict[str, bytes] = {}  # files of the run to write with the next commit
+        self._history, self._lease = History(), lease
         self.check_can_save()
 
     def begin(self, restored: Checkpoint | None, is_from_run_dir: bool) -> None:
         """After the restore, once the run folder is this launch's."""
         self._settings = settings(self._config)  # as they are now: a hook may change params
+        self._origin = restored.manifest.lineage if restored else self._lease.token
         if self._backend.group.rank == 0:
             self._folder.storage.replace(CONFIG, dump_yaml(self._settings).encode())
         if withheld := redact.withheld_keys(self._settings):
@@ -97,10 +99,11 @@ class Checkpointer:
             self._say_how_long(f"The save of {in_bytes(size)}", size, saves=1)
         copy = snapshot.take(items, backend.layout, backend.group.rank, backend.group.size)
         segments, header.earlier_metrics, rows = self._history.split(state.history)
+        header.origin, shared, self.pending = self._origin, segments | self.pending, {}
         checksums = queue.SimpleQueue[dict[str, str]]()
         late = functools.partial(_within_time, checksums)
         name = self.writer.start(
-            Save(header, copy, {METRICS: rows, **state.extras}, on_commit, segments, late)
+            Save(header, copy, {METRICS: rows, **state.extras}, on_commit, shared, late)
         )
         self.saved, self.latest = header, self._folder.url_of(name)
         checksums.put(next_batch())  # only now, since making a batch may change what is tracked

@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.run_folder import Lease
@@ -21,17 +21,19 @@ from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
 from tpuloop.schedule import watches_metric
 from tpuloop.state import State
-from tpuloop.training import build, policy
+from tpuloop.training import build, memory, policy
 from tpuloop.training.attributes import Attributes
 from tpuloop.training.build import open_feed
 from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.evaluate import EvalSets, Evaluator
-from tpuloop.training.ranks import connect, needs_processes, torch_settings
+from tpuloop.training.ranks import compile_cache, connect, needs_processes, torch_settings
 from tpuloop.training.resume import Resumer
 from tpuloop.training.step import Stepper, overrides
 
 if TYPE_CHECKING:
     from tpuloop.training.early_exit import EarlyExit
+
+Ending = Literal["finished", "stopped", "out of time"]
 
 
 class Launch:
@@ -53,6 +55,7 @@ class Launch:
     def __init__(self, engine: Any) -> None:
         self.engine, self.is_built, self._is_training = engine, False, False
         self.eval_feeds: dict[str | None, Feed] = {}  # a single set has the name None
+        self.ending: Ending = "stopped"  # of the latest training that did not raise
         self._first_step, self._is_first_step = 0, False
         self._attributes: Attributes | None = None
         self._early_exit: EarlyExit | None = None
@@ -119,6 +122,8 @@ class Launch:
             self._is_first_step = False
             self.checkpointer.check_can_save()  # hooks have now had a chance to change the state
         self.stepper.drain_losses(self.step_runner.needs_sync)
+        if (self.state.step - self._first_step).bit_count() == 1:  # most compiles come early
+            self._keep_compiled()
 
     def run_eval(self) -> None:
         """Run the periodic eval if one is pending, or else the closing one."""
@@ -133,12 +138,14 @@ class Launch:
             state.progress = policy.progress_after_eval(config, state.progress, state.step, metrics)
         except Exception as error:
             self._save_if_all_ranks_failed(error)
+            self.watchdog.phase(Phase.EVAL)  # which is where it has failed
             raise
         state.metrics = metrics
         self._eval_sets.mark(state.progress)
         if periodic and watches_metric(state.scheduler):
             state.scheduler.step(float(metrics[str(config.best)]))
         self.reporter.eval(metrics)
+        self._keep_compiled()
 
     def agree(self) -> Requests:
         if self._modes.parts and self._modes.update():  # a hook has unfrozen a part
@@ -153,6 +160,7 @@ class Launch:
         next_batch = functools.partial(self.feed.next_checksums, self._early_exit is not None)
         self.checkpointer.save(next_batch, self.reporter.flush, self.control.heard)
         self.control.restart_save_timer()
+        self._keep_compiled()
 
     @contextlib.contextmanager
     def in_caller(self) -> Iterator[None]:
@@ -213,6 +221,9 @@ class Launch:
             attributes = self._build()
             checkpointer = Checkpointer(config, state, backend, self.watchdog, lease, attributes)
             self.checkpointer = checkpointer
+            footprint = memory.check_fit(config, state, backend)
+            if backend.group.rank == 0:
+                memory.check_disk(config, state, lease.folder)
             self.resumer.restore(attributes)
             if state.step == 0:
                 self.watchdog.phase(Phase.BUILDING, bounded=False)
@@ -224,9 +235,10 @@ class Launch:
             trackers = build_trackers(config.log) if backend.group.rank == 0 else []
 
             self.resumer.claim(lease, attributes)
-            self._begin(lease, trackers, yields)
+            self.watchdog.count_stall = lease.count_stall
+            self._begin(lease, trackers, yields, footprint)
             with self.control:
-                with contextlib.closing(self.reporter), checkpointer.finishing_saves():
+                with self.reporter.reporting(self.control), checkpointer.finishing_saves():
                     try:
                         with contextlib.closing(self.feed):
                             yield
@@ -235,15 +247,21 @@ class Launch:
                             self.resumer.explain(error)
                         raise
                 self.control.interrupted()  # a signal may have come during the last save
-                self.reporter.closing(self.control.signal, checkpointer.latest)
+                self.reporter.closing(self.control, checkpointer.latest)
+        unfinished: Ending = "out of time" if self.control.is_out_of_time else "stopped"
+        self.ending = "finished" if state.finished else unfinished
         if self.control.signal:
             raise stopped_by(self.control.signal)
 
-    def _begin(self, lease: Lease, trackers: list[Any], yields: bool) -> None:
+    def _begin(self, lease: Lease, trackers: list[Any], yields: bool, footprint: str) -> None:
         """Once the run folder is this launch's."""
         config, state, backend, resumer = self.config, self.state, self.backend, self.resumer
         self.checkpointer.begin(resumer.checkpoint, resumer.is_from_run_dir)
-        notes = [*resumer.describe(), *self._eval_sets.follow(state), *self._modes.begin()]
+        notes = [footprint, *resumer.describe(), *self._eval_sets.follow(state)]
+        notes += self._modes.begin()
+        if resumer.moves_in:  # so that run_dir is all that a later launch needs
+            self.checkpointer.pending = resumer.bring_along(lease)
+            self.control.request_save()
         state.progress.eval_pending &= bool(self.eval_feeds)
         self._first_step, self._is_first_step = state.step, True
         self.reporter = Reporter(state, backend, self.feed, lease, trackers, resumer.findings())
@@ -298,7 +316,12 @@ class Launch:
             self.resumer = Resumer(config, self.state, backend, self.watchdog)
             self.evaluator = Evaluator(self.engine, backend, self.watchdog)
             try:
-                yield
+                job = type(self.engine).__qualname__
+                with compile_cache(config, job, backend) as self._keep_compiled:
+                    yield
+            except Exception as error:
+                memory.explain(error, config, self.state, backend, self.watchdog.doing)
+                raise
             finally:
                 if self._attributes:
                     self._attributes.close()
@@ -341,7 +364,7 @@ class Launch:
             )
         config = self.engine.config
         if needs_processes(config):  # the devices belong to the ranks
-            train = config.train.model_copy(update={"precision": "fp32"})
+            train = config.train.model_copy(update={"precision": "fp32", "compile_cache": None})
             config = config.model_copy(update={"device": "cpu", "train": train})
         with self._connected(config):
             if step is not None:

@@ -3,12 +3,13 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from typing import TypeVar
+
+import torch
 
 from tpuloop import redact
 from tpuloop.backends import (
     choice,
-    deterministic,
     launch_environment,
     more_dynamo_shapes,
     open_layout,
@@ -24,6 +25,8 @@ from tpuloop.errors import ConfigError
 from tpuloop.process import begin_launch, warn_once
 from tpuloop.training.compatibility import differences
 
+T = TypeVar("T")
+
 
 def resolve_auto(config: Config) -> Config:
     """Put in what `auto` means on this host, so that hooks and checkpoints see plain values."""
@@ -31,6 +34,11 @@ def resolve_auto(config: Config) -> Config:
     if train.compile == "auto":
         compiles = choice.auto_compile(config.device, this_host(config.device))
         train = train.model_copy(update={"compile": compiles})
+    if (
+        train.deterministic == "auto"
+        and choice.runtime(config.device, this_host(config.device)) != "cuda"
+    ):
+        train = train.model_copy(update={"deterministic": False})
     if parallel.processes == "auto":
         count = choice.auto_processes(config.device, this_host(config.device))
         parallel = parallel.model_copy(update={"processes": count})
@@ -42,11 +50,10 @@ def needs_processes(config: Config) -> bool:
     return int(config.parallel.processes) > 1 and not cluster.rank_info(os.environ).has_own_chip
 
 
-def run_on_ranks(config: Config, work: Callable[[], object]) -> None:
+def run_on_ranks(config: Config, work: Callable[[], T]) -> T:
     """Call `work` in this process, or else in each of the ranks that the config has it start."""
     if not needs_processes(config):
-        work()
-        return
+        return work()
 
     from tpuloop.distributed.supervisor import supervise
 
@@ -54,7 +61,7 @@ def run_on_ranks(config: Config, work: Callable[[], object]) -> None:
     kind = choice.choose(config.device, count, this_host(config.device)).runtime
     variables = launch_environment(kind, count)
     hosts = cluster.supervised_hosts({**os.environ, **variables}, by_pod=kind == "tpu")
-    supervise(work, count, config.parallel.timeout_s, variables, hosts)
+    return supervise(work, count, config.parallel.timeout_s, variables, hosts)
 
 
 @contextlib.contextmanager
@@ -63,7 +70,12 @@ def torch_settings(config: Config) -> Iterator[None]:
     kind = choice.runtime(config.device, this_host(config.device))
     with contextlib.ExitStack() as stack:
         if config.train.deterministic and kind in ("cpu", "cuda"):  # a TPU's kernels always are
-            stack.enter_context(deterministic())
+            from tpuloop.backends import determinism
+
+            is_strict = config.train.deterministic is True
+            stack.enter_context(
+                determinism.strictly() if is_strict else determinism.where_possible()
+            )
         if config.train.compile and kind != "xla":
             stack.enter_context(more_dynamo_shapes())
         yield
@@ -89,23 +101,49 @@ def connect(config: Config, watchdog: Watchdog) -> Backend:
         warn_once(warning)
     backend = Backend(layout, group, config.seed, config.train.precision)
 
-    size, accumulate = config.data.batch_size, config.train.accumulate
-    unit = accumulate * layout.chips
-    if size % unit:
-        nearest = [str(count * unit) for count in (size // unit, size // unit + 1) if count]
-        raise ConfigError(
-            f"data.batch_size {size} does not divide into {accumulate} micro-batches "
-            f"(train.accumulate) on each of {layout.chips} devices. Use {' or '.join(nearest)}."
-        )
+    check_batch_size(config, layout.chips)
     if config.train.precision not in layout.precisions:
         raise ConfigError(
             f"train.precision: {config.train.precision} needs CUDA without parallel.shard, "
             f"and this is {backend.description}. Use bf16."
         )
-    if config.train.compile_cache:
-        folder = Path(config.train.compile_cache).expanduser().absolute()
-        backend.device.keep_compiled_in(folder, backend.group.rank)
     return backend
+
+
+@contextlib.contextmanager
+def compile_cache(config: Config, job: str, backend: Backend) -> Iterator[Callable[[], None]]:
+    """Gives a function that copies out what has been compiled since its last call."""
+    device, location = backend.device, config.train.compile_cache
+    if not location or (
+        location == "auto" and not device.caches_by_default(bool(config.train.compile))
+    ):
+        yield lambda: None
+        return
+    from tpuloop.backends.compile_cache import CompileCache
+
+    model = config.model and settings(config.model)
+    shapes = config.data.batch_size, config.train.accumulate, config.train.precision
+    cache = CompileCache(
+        location, repr([job, model, shapes, backend.description, torch.__version__])
+    )
+    if why := device.keep_compiled_in(cache.folder, backend.group.size):
+        warn_once(f"train.compile_cache has no effect: {why}")
+        yield lambda: None
+        return
+    with contextlib.closing(cache):
+        cache.fetch()
+        yield cache.keep
+
+
+def check_batch_size(config: Config, chips: int) -> None:
+    size, accumulate = config.data.batch_size, config.train.accumulate
+    unit = accumulate * chips
+    if size % unit:
+        nearest = [str(count * unit) for count in (size // unit, size // unit + 1) if count]
+        raise ConfigError(
+            f"data.batch_size {size} does not divide into {accumulate} micro-batches "
+            f"(train.accumulate) on each of {chips} devices. Use {' or '.join(nearest)}."
+        )
 
 
 def _join(config: Config, watchdog: Watchdog) -> Group:

@@ -245,8 +245,7 @@ class Restore:
             follow_new_plan(scheduler)
 
 
-def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> None:
-    """`own` says that the checkpoint is in this run's folder, and not in resume_from."""
+def restore_counters(state: State, saved: Header, config: Eval) -> None:
     state.step, state.differences = saved.step, list(saved.differences)
     state.cursor.samples = saved.samples
     state.cursor.stream_epoch = state.epoch_before = saved.epoch
@@ -256,8 +255,6 @@ def restore_counters(state: State, saved: Header, config: Eval, own: bool) -> No
         unfinished=saved.step < state.total_steps,
         lengthened=state.total_steps > max(saved.step, saved.total_steps or 0),
     )
-    if not own:
-        state.progress.best = None  # that checkpoint is in the other run's folder
     for name, value in state.progress.metrics.items():
         if name.endswith("/examples") and float(value).is_integer():
             state.progress.metrics[name] = int(value)

@@ -5,6 +5,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -14,10 +15,11 @@ from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.load import find
 from tpuloop.checkpoint.manifest import Manifest
 from tpuloop.checkpoint.read import Checkpoint
-from tpuloop.checkpoint.run_folder import ITSELF, Candidates, Lease, Listing, RunFolder
-from tpuloop.config.schema import Config
+from tpuloop.checkpoint.run_folder import ITSELF, Candidates, Lease, RunFolder
+from tpuloop.checkpoint.storage import StorageError
+from tpuloop.config.schema import Config, is_pattern
 from tpuloop.distributed.watchdog import Phase, Watchdog
-from tpuloop.errors import ConfigError, some
+from tpuloop.errors import ConfigError, Error, some
 from tpuloop.process import NO_CONTEXT, say, warn_once
 from tpuloop.report.restarts import Resume
 from tpuloop.state import ATTRIBUTES, STREAM, State
@@ -25,6 +27,8 @@ from tpuloop.training.attributes import Attributes
 from tpuloop.training.build import set_length
 from tpuloop.training.compatibility import Review, review
 from tpuloop.training.restore import Restore, restore_counters
+
+T = TypeVar("T")
 
 _SHARED_DISK_LAG_S = 5
 _ALL_RESETS = "data", "scheduler"
@@ -49,7 +53,7 @@ class Resumer:
         """run_dir's checkpoints, or while it has none, those of resume_from."""
         folder, listing, source = (
             self.folder,
-            self._list(self.folder.listing),
+            self._on_rank_0(self.folder.listing),
             self._config.resume_from,
         )
         inside = os.path.abspath(self._config.run_dir) + os.sep
@@ -58,9 +62,13 @@ class Resumer:
                 "resume_from is not used, since run_dir has checkpoints of its own. To go back to "
                 "one of those, use `tpuloop rewind`."
             )
+        if not listing.has_saved and source and is_pattern(source):
+            from tpuloop.checkpoint.moving import newest_match
+
+            source = self._on_rank_0(functools.partial(newest_match, source, folder, self._retry_s))
         if not listing.has_saved and source is not None:
             folder = RunFolder(source, self._retry_s)
-            listing = self._list(folder.contents)
+            listing = self._on_rank_0(folder.contents)
             if not listing.has_saved:
                 raise ConfigError(f"resume_from: there is no checkpoint in {folder.url}")
         return Candidates(folder, listing.committed, self._group) if listing.has_saved else None
@@ -73,7 +81,21 @@ class Resumer:
     @property
     def _resets(self) -> Collection[str]:
         """`resume_reset` applies only when the checkpoint is from `resume_from`."""
-        return [] if self.is_from_run_dir else self._config.resume_reset
+        config = self._config
+        if self._candidates is None or self.is_from_run_dir:
+            return []
+        if config.resume_reset and is_pattern(config.resume_from):
+            saved = self._candidates.newest().manifest.config
+            if all(
+                saved.get(key) == getattr(config, key) for key in ("resume_from", "resume_reset")
+            ):
+                return []  # an earlier launch of this very branch wrote it
+        return config.resume_reset
+
+    @property
+    def moves_in(self) -> bool:
+        """Whether a run from `resume_from` goes on in run_dir as it was."""
+        return self.checkpoint is not None and not self.is_from_run_dir and not self._resets
 
     def newest(self) -> Checkpoint | None:
         """The checkpoint that `restore` will load, unless its tensors prove damaged."""
@@ -143,7 +165,9 @@ class Resumer:
             warn_once(f"{self._candidates.folder.url_of(name)} is damaged, and is {fate}: {why}")
         with _keeping_rates(state) if "scheduler" in resets else NO_CONTEXT:
             restore.apply()
-        restore_counters(state, self.checkpoint.manifest, config.eval, self.is_from_run_dir)
+        restore_counters(state, self.checkpoint.manifest, config.eval)
+        if self._resets:
+            state.progress.best = None  # a branch has a contest of its own
         for warning in self._review.warnings:
             warn_once(warning)
 
@@ -152,16 +176,45 @@ class Resumer:
         lease.acquire(self._group)
         self._check_all_see(lease.is_visible)
         before = self._candidates.names if self._candidates and self.is_from_run_dir else None
-        listing = self._list(self.folder.listing)
+        listing = self._on_rank_0(self.folder.listing)
         if listing.has_saved and before != listing.committed:
             self._candidates = Candidates(self.folder, listing.committed, self._group)
             self.restore(attributes)
         if self._group.rank == 0 and self._candidates and self.is_from_run_dir:
             lease.set_aside(self._candidates.damaged)
 
-    def _list(self, look: Callable[[], Listing]) -> Listing:
-        """Rank 0 looks, so that all ranks work from one listing."""
-        return self._group.broadcast(look() if self._group.rank == 0 else None)
+    def bring_along(self, lease: Lease) -> dict[str, bytes]:
+        """For a run that `moves_in`. Returns the files to commit with its first save."""
+        from tpuloop.checkpoint import moving
+
+        source, progress, files = self.checkpoint, self._state.progress, dict[str, bytes]()
+        assert source is not None
+
+        def copy() -> bool:
+            if is_pattern(self._config.resume_from) and source.folder:
+                moving.copy_records(source, lease)
+            if not progress.best or progress.best.step == self._state.step:
+                return True
+            try:
+                with lease.folder.storage.watched(self._watchdog.beat_all):
+                    files.update(moving.copy_best(source, progress.best, lease))
+            except StorageError:
+                raise
+            except Error as error:
+                warn_once(
+                    f"the best checkpoint, at step {progress.best.step}, cannot come along, so the "
+                    f"best is now that of later evals: {error}"
+                )
+            return bool(files)
+
+        if not self._on_rank_0(copy):
+            progress.best = None
+        return files
+
+    def _on_rank_0(self, work: Callable[[], T]) -> T:
+        """So that all ranks go by one listing of a folder, say."""
+        leads = self._group.rank == 0
+        return self._group.broadcast(self._group.all_or_none(lambda: work() if leads else None))
 
     def _check_all_see(self, sees: Callable[[], bool]) -> None:
         """A host with a disk of its own would take the missing checkpoints for damaged ones."""

@@ -3,47 +3,43 @@
 This file starts its runtime, which a process can do only once.
 """
 
-import importlib.metadata
 import math
 import os
 import re
 import socket
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch_tpu._internal.utils import hardware
 
 from tpuloop.backends.base import Layout
 from tpuloop.backends.replicated import Replicated
-from tpuloop.backends.torchtpu.device import TorchTpuDevice, tpu
+from tpuloop.backends.torchtpu.device import TorchTpuDevice
+from tpuloop.backends.torchtpu.library import hardware, needed
 from tpuloop.backends.torchtpu.patches import patch_batch_norm, patch_layer_norm
+from tpuloop.backends.tpu import generations
 from tpuloop.distributed.cluster import pod_names
 from tpuloop.distributed.group import NO_TIMEOUT, Group
 from tpuloop.errors import ConfigError
 
-SUPPORTED = "0.2."
 _ADDRESSES, _TOPOLOGY = "TORCH_TPU_SLICEBUILDER_ADDRESSES", "TORCH_TPU_TOPOLOGY"
 _RESTART = "Restart the process (in a notebook, the kernel), and run this before other TPU work."
 
 
-# TorchTPU calls nearly all of its interface experimental. Its users cannot act on our use of it.
-warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/ExperimentalApi/>", module=r"tpuloop\.")
-
-
 def host_chips() -> int:
     """torch.accelerator.device_count() gives 1 once the runtime is open."""
-    return int(hardware.get_tpu_device_count())
+    return int(count()) if (count := hardware("get_tpu_device_count")) else len(generations())
 
 
 def launch_environment(count: int) -> dict[str, str]:
     """The variables with which `count` new processes on this host find each other's chips."""
-    if tpu.is_initialized():
+    if needed("is_initialized")():
         raise ConfigError(
             "parallel.processes needs the TPU, but this process has already opened it. "
-            f"Set parallel.processes=1 to use one chip from here. Or else: {_RESTART}"
+            "torch.manual_seed() and Transformers' set_seed() do that, as does any tensor on the "
+            "TPU. Remove such calls: tpuloop seeds everything from the setting `seed`. "
+            f"{_RESTART} Or set parallel.processes=1 to use one chip from here."
         )
     return {} if len(pod_names(os.environ)) > 1 else _one_host_environment(count)
 
@@ -66,12 +62,6 @@ def open_torchtpu(shard: bool, group: Group) -> Layout:
 
 
 def _check_installation() -> None:
-    version = importlib.metadata.version("torch-tpu")
-    if not version.startswith(SUPPORTED):
-        raise ConfigError(
-            f"tpuloop needs TorchTPU {SUPPORTED}x, not {version}: "
-            f'pip install "torch-tpu=={SUPPORTED}*"'
-        )
     if not os.path.exists(os.environ.get("TPU_LIBRARY_PATH", "")):  # importing libtpu sets it
         raise ConfigError(
             "this machine has a TPU, but TorchTPU finds no libtpu. Install tpuloop's `torchtpu` "
@@ -121,7 +111,7 @@ def _one_host_environment(count: int) -> dict[str, str]:
     before = dict(os.environ)
     os.environ.pop("JOB_COMPLETION_INDEX", None)  # which it takes for the sign of a pod
     try:
-        tpu.distributed.set_tpu_launch_env(nproc_per_node=count)
+        needed("distributed.set_tpu_launch_env")(nproc_per_node=count)
         return {name: value for name, value in os.environ.items() if name.startswith("TORCH_TPU_")}
     finally:
         for name in os.environ.keys() - before.keys():

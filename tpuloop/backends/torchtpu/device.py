@@ -1,37 +1,51 @@
 """One TPU chip through TorchTPU. It compiles each operation once, and runs them eagerly."""
 
+import atexit
 import contextlib
 import os
 import re
+import shutil
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
 
-from tpuloop.backends.base import Device, Monitor
+from tpuloop.backends.base import SCRATCH, Device, Monitor
 from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
+from tpuloop.backends.torchtpu.library import needed, optional
 from tpuloop.backends.torchtpu.patches import before_each_read
 from tpuloop.backends.torchtpu.step import CompiledUpdate
-from tpuloop.process import warn, warn_once
+from tpuloop.process import warn_once
 from tpuloop.state import State
 from tpuloop.values import Packed
 
 _CACHE = "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"
+_HOSTS_CACHE, _IN_MEMORY = "TORCH_TPU_TIER2_COMPILATION_CACHE", Path("/dev/shm/torch_tpu_cache")
+# Unless this is 0, TorchTPU compiles a program that it finds in the cache too, as a race.
+_RACE = "TORCH_TPU_INTERNAL_TIER3_COMPILATION_CACHE_LOCAL_BACKUP_TASK"
 _FIRST_LOOKS, _LOOK_EVERY = 8, 101  # a prime, so that it meets hooks that act every n steps
 _COLLECTIVES = os.path.dirname(torch.distributed.__file__)
-tpu: Any = torch.get_device_module("tpu")  # torch.tpu
-compiles = tpu._get_cache_misses  # looking it up takes longer than calling it
 
 
 class TorchTpuDevice(Device):
     traces, may_fork = True, False
 
     def __init__(self) -> None:
-        super().__init__(torch.device("tpu", 0), f"TorchTPU ({tpu.get_device_name()})")
-        self._generator = tpu.default_generators[0]
+        properties = optional("get_device_properties", "MFU and the check of memory are left out")
+        self._chip: Any = None
+        with contextlib.suppress(RuntimeError):  # a chip that it does not know
+            self._chip = properties and properties()
+        super().__init__(torch.device("tpu", 0), f"TorchTPU ({getattr(self._chip, 'name', 'TPU')})")
+        self._generator = needed("default_generators")[0]
+        self._compiles = optional("_get_cache_misses", "new compiles go unnoticed") or int
+        self._statistics = optional("_get_cache_stats", "compiling counts as training time")
+
+    def memory_bytes(self) -> int | None:
+        names = "hbm_bytes_per_device", "total_memory"  # since 0.3, and before
+        return next((int(getattr(self._chip, n)) for n in names if hasattr(self._chip, n)), None)
 
     def seed(self, seed: int) -> None:
         self._generator.manual_seed(seed)
@@ -43,18 +57,29 @@ class TorchTpuDevice(Device):
         return CompiledUpdate(stepper, state, self.torch_device)
 
     def monitor(self, few_shapes: bool) -> Monitor:
-        return Diagnostics(few_shapes).step
+        return Diagnostics(few_shapes, self._compiles).step
 
-    def keep_compiled_in(self, folder: Path, rank: int) -> None:
-        """All ranks share it: a program's key says all that it depends on."""
-        super().keep_compiled_in(folder / "dynamo", rank)
-        if not compiles():
-            os.environ[_CACHE] = str(folder)
-        elif os.environ.get(_CACHE) != str(folder):
-            warn("train.compile_cache has no effect: this process has already compiled for the TPU")
+    def caches_by_default(self, compiles: bool) -> bool:
+        folders = [os.environ.get(name, SCRATCH) for name in (_CACHE, _HOSTS_CACHE)]
+        return all(SCRATCH in each for each in folders) and super().caches_by_default(True)
+
+    def keep_compiled_in(self, folder: Path, ranks: int) -> str | None:
+        super().keep_compiled_in(folder, ranks)
+        if self._compiles():
+            is_ours = os.environ.get(_CACHE) == str(folder / "tpu")
+            return None if is_ours else "this process has already compiled for the TPU"
+        os.environ[_CACHE] = str(folder / "tpu")
+        os.environ.setdefault(_RACE, "0")
+        # That folder brings a second cache, in memory, which only several ranks have a use for.
+        if ranks == 1 and os.environ.setdefault(_HOSTS_CACHE, folder.name) == folder.name:
+            for old in _IN_MEMORY.glob(f"{SCRATCH}*"):
+                if not folder.with_name(old.name).exists():
+                    shutil.rmtree(old, ignore_errors=True)
+            atexit.register(shutil.rmtree, _IN_MEMORY / folder.name, ignore_errors=True)
+        return None
 
     def compile_seconds(self) -> float:
-        programs = tpu._get_cache_stats().per_entry_stats
+        programs = self._statistics().per_entry_stats if self._statistics else []
         own = sum(program.compilation_duration.total_seconds() for program in programs)
         return max(own, super().compile_seconds())  # the two overlap
 
@@ -62,7 +87,7 @@ class TorchTpuDevice(Device):
     def profiling(self, folder: Path) -> Iterator[None]:
         """The chip's own trace, for XProf, lands beside torch's."""
         activities = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
-        config = tpu.profiler.TpuProfilerConfig(run_dir=folder)
+        config = needed("profiler.TpuProfilerConfig")(run_dir=folder)
         with torch.profiler.profile(activities=activities, experimental_config=config) as profiler:
             yield
             torch.accelerator.synchronize()
@@ -72,8 +97,8 @@ class TorchTpuDevice(Device):
 class Diagnostics:
     """Says once, with the cause, what makes steps slow."""
 
-    def __init__(self, few_shapes: bool) -> None:
-        self._recompiles = Recompiles("TorchTPU", few_shapes)
+    def __init__(self, few_shapes: bool, compiles: Callable[[], int]) -> None:
+        self._recompiles, self._compiles = Recompiles("TorchTPU", few_shapes), compiles
         self._steps = 0
         self._read_at: str | None = None
 
@@ -82,11 +107,11 @@ class Diagnostics:
         self._steps += 1
         is_due = 1 < self._steps <= _FIRST_LOOKS or number % _LOOK_EVERY == 0
         looks = is_due and self._read_at is None
-        compiled, traces = compiles(), _dynamo_graphs()
+        compiled, traces = self._compiles(), _dynamo_graphs()
         with before_each_read(self._note_read) if looks else contextlib.nullcontext():
             yield
         why = why_traced_again() if _dynamo_graphs() > traces else None
-        self._recompiles.after_step(number, batches, compiles() > compiled, why)
+        self._recompiles.after_step(number, batches, self._compiles() > compiled, why)
         if looks and self._read_at:
             warn_once(
                 f"a step reads a value back from the device at {self._read_at}, so the TPU waits "

@@ -1,17 +1,25 @@
-"""XLA, through torch_xla. A release that tpuloop does not fit is refused here, at the start."""
+"""XLA, through torch_xla. A release that lacks what tpuloop needs is refused here, at the start."""
 
 import torch
+from torch.torch_version import TorchVersion
 
 from tpuloop.errors import ConfigError
 
-try:
-    import torch_xla
 
-    _found = torch_xla.__version__
-except ImportError as error:  # most often it was built for another torch
-    _found = f"one that does not load with torch {torch.__version__} ({error})"
-if not _found.startswith(("2.8.", "2.9.")):
+def _problem() -> str | None:
+    try:
+        import torch_xla
+
+        if TorchVersion(torch_xla.__version__) < "2.8.0.dev0":
+            return f"torch_xla {torch_xla.__version__} is older than 2.8"
+        from tpuloop.backends.xla import private
+    except ImportError as error:  # most often it was built for another torch
+        return f"torch_xla does not load with torch {torch.__version__} ({error})"
+    missing = private.lacking(private.FOR_TRAINING)
+    return missing and f"torch_xla {torch_xla.__version__} lacks {missing}"
+
+
+if _found := _problem():
     raise ConfigError(
-        "tpuloop needs torch_xla 2.8 or 2.9, with the torch of the same number, but this is "
         f"{_found}. Install a pair that fits: pip install torch==2.9.0 torch_xla==2.9.0"
     )

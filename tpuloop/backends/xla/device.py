@@ -26,7 +26,7 @@ from tpuloop.backends.xla.patches import OnRead, patch_attention, patch_parametr
 from tpuloop.backends.xla.spmd import checked_monitor
 from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
-from tpuloop.process import NO_CONTEXT, warn, warn_once
+from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import State
 from tpuloop.values import Packed
 
@@ -51,6 +51,14 @@ class XlaDevice(Device):
 
     def fp32_is_bf16(self) -> bool:
         return xr.device_type() == "TPU" and torch_xla.backends.get_mat_mul_precision() == "default"
+
+    def memory_bytes(self) -> int | None:
+        if xr.device_type() == "CPU":
+            return super().memory_bytes()
+        try:
+            return int(xm.get_memory_info(self.torch_device)["bytes_limit"])
+        except RuntimeError:  # it does not say under SPMD
+            return tpu.MEMORY_GIB.get(self.chip, 0) * 2**30 or None
 
     def settings(self) -> dict[str, str]:
         precision = torch_xla.backends.get_mat_mul_precision()
@@ -111,16 +119,22 @@ class XlaDevice(Device):
     def compile(self, stepper: Any, state: State) -> Any:
         from tpuloop.backends.xla.replay import replayed
 
+        if missing := private.lacking(private.FOR_REPLAY):
+            warn_once(f"this torch_xla lacks {missing}, so the step will be traced every time")
+            return stepper
         return replayed(stepper, state, self, self._hosts, self._graph_inputs)
 
-    def keep_compiled_in(self, folder: Path, rank: int) -> None:
-        folder /= f"rank-{rank}"
+    def caches_by_default(self, compiles: bool) -> bool:
+        return False  # since no test can load from its cache
+
+    def keep_compiled_in(self, folder: Path, ranks: int) -> str | None:
+        folder /= "xla"
         if xr.device_type() == "CPU":
-            warn("train.compile_cache has no effect: XLA's CPU device cannot load what it stores")
-        elif not private.has_compile_cache():
+            return "XLA's CPU device cannot load what it stores"
+        if not private.has_compile_cache():
             xr.initialize_cache(str(folder))
-        elif os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(folder):
-            warn("train.compile_cache has no effect: this process has already compiled for XLA")
+        is_ours = os.environ.get("XLA_PERSISTENT_CACHE_PATH") == str(folder)
+        return None if is_ours else "this process has already compiled for XLA"
 
     def compile_seconds(self) -> float:
         return private.read_counts().compile_s

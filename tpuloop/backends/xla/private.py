@@ -13,9 +13,28 @@ from torch_xla import _XLAC
 from torch_xla._internal import pjrt, tpu
 
 from tpuloop.checkpoint.slices import HostSlice
+from tpuloop.errors import some
 
 _HOST_READ = "aten::_local_scalar_dense"  # .item()
 _own_transfers = 0
+
+# What this file calls in `_XLAC`. A release is used if it has these, whatever its number.
+FOR_TRAINING = """
+_xla_runtime_is_initialized _xla_get_spmd_config_is_locked _xla_get_runtime_devices
+_xla_tensors_from_aten _xla_get_cpu_tensors _get_xla_tensor_debug_info _get_xla_sharding_spec
+_xla_mark_sharding _get_xla_op_sharding _xla_wait_device_ops _get_local_shards
+_get_local_shard_replica_and_indices _global_tensor_from_cpu_shards
+_check_tensor_need_materialization _replace_xla_tensor _xla_computation_cache_is_initialized
+"""
+FOR_REPLAY = """
+_xla_get_tensor_id _run_cached_graph _get_tensors_handle _get_tensors_xla_device_data_node
+_get_seed_info_id _set_buffer_donation _xla_get_enable_alias_with_buffer_donor_config
+_xla_set_enable_alias_with_buffer_donor_config _get_graph_hash _xla_warm_up_cache
+"""
+
+
+def lacking(names: str) -> str:
+    return some(name for name in names.split() if not hasattr(_XLAC, name))
 
 
 # The runtime

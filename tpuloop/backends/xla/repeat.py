@@ -7,6 +7,7 @@ import torch_xla
 from torch import Tensor
 
 from tpuloop.backends.xla import private
+from tpuloop.process import warn_once
 
 
 class Repeated:
@@ -31,7 +32,9 @@ class Repeated:
         shardings, before = list(map(private.sharding_of, state)), private.read_counts()
         results = self._step(state)
         after = private.read_counts()
-        if after.reads > before.reads or after.fallbacks_since(before):
+        if missing := private.lacking(private.FOR_REPLAY):
+            warn_once(f"this torch_xla lacks {missing}, so each token is traced")
+        if missing or after.reads > before.reads or after.fallbacks_since(before):
             torch_xla.sync()  # a value that Python has seen would stay in the graph
             return results
 

@@ -19,7 +19,7 @@ import torch_xla.runtime as xr
 import xxhash
 from torch import Tensor, nn
 
-from tpuloop.backends.base import Device, Layout, Monitor
+from tpuloop.backends.base import Device, Layout, Monitor, split_dim
 from tpuloop.backends.replicated import equalize
 from tpuloop.backends.xla import private
 from tpuloop.backends.xla.patches import OnRead, before_each_fetch
@@ -54,12 +54,12 @@ class Spmd(Layout):
         # Under SPMD nothing leaves the host before its first use, and then only as shards.
         super().place(module)
         for parameter in module.parameters():
-            self._mark(parameter, self._split_dim(parameter.shape) if self.shards else None)
+            self._mark(parameter, split_dim(parameter.shape, self.chips) if self.shards else None)
         for buffer in module.buffers():
             self._mark(buffer, None)
 
     def on_device(self, whole: Tensor, blank: Tensor) -> Tensor:
-        split, like = self._split_dim(blank.shape) if self.shards else None, None
+        split, like = split_dim(blank.shape, self.chips) if self.shards else None, None
         if split is not None:
             counts = ",".join(str(self.chips if n == split else 1) for n in range(blank.dim()))
             like = f"{{devices=[{counts}]<=[{self.chips}]}}"
@@ -70,13 +70,6 @@ class Spmd(Layout):
 
     def _mark(self, tensor: Tensor, split: int | None) -> None:
         private.mark_sharding(tensor, self._mesh.get_op_sharding(_partition(tensor.dim(), split)))
-
-    def _split_dim(self, shape: Sequence[int]) -> int | None:
-        """The first dimension that divides evenly, or else the longest, unless it is too short."""
-        if not shape or 0 in shape or max(shape) < self.chips:
-            return None
-        even = [dim for dim, size in enumerate(shape) if size % self.chips == 0]
-        return even[0] if even else list(shape).index(max(shape))
 
     def input_sharding(self, rows: int) -> Any:
         return _SplitRows(self._mesh, rows, several_hosts=self.group.size > 1)

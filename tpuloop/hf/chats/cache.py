@@ -16,6 +16,7 @@ from tpuloop.errors import BadArgument
 from tpuloop.hf.chats import rows
 from tpuloop.hf.chats.files import Source, Unreadable
 from tpuloop.hf.chats.template import Template, Text
+from tpuloop.process import cache_home
 
 # One for each sample. `row` counts from 0, `number` names the row in a message, and `prompt` is
 # the place of the first scored token. A preference row has two, of which the second is `rejected`.
@@ -30,7 +31,7 @@ _MOST_PROBLEMS = 10
 
 def tokenized(source: Source, tokenizer: Any) -> tuple[Path, np.ndarray]:
     """The file of all tokens, and the samples' records."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tpuloop", "chats")
+    home = cache_home("chats")
     digest = source.digest()
     stem = home.absolute() / _key(digest, tokenizer)
     tokens, index, partial = (stem.with_suffix(each) for each in (".tokens", ".index", ".partial"))
