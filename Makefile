@@ -71,8 +71,9 @@ hunt: .venv/installed
 	.venv/bin/python tests/hunt.py $(ARGS)
 
 # ARGS is the path of JobSet's definition, which is in config/components/crd/bases of its repository.
+# It needs sbatch too, as from Debian's slurm-client.
 recipes: .venv-recipes/installed
-	PATH="$(CURDIR)/.venv-recipes/bin:$$PATH" python tests/recipes.py $(ARGS)
+	.venv-recipes/bin/python tests/recipes.py $(ARGS)
 
 # The `tpu` extra is left out: setup.py pins its libtpu, and no check needs that.
 # Renews every version. `make lock UPGRADE=` moves only what setup.py needs moved, and
@@ -126,7 +127,7 @@ lock-check: $(AT_LEAST_DEMO)
 	touch $@
 
 .venv-recipes/installed:
-	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-recipes" -c conda-forge python=3.11 pip slurm
+	$(call venv,.venv-recipes)
 	.venv-recipes/bin/python -m pip install --quiet skypilot==0.14.3
 	touch $@
 

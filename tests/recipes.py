@@ -21,6 +21,10 @@ def check_skypilot(text):
     task = yaml.safe_load(text)
     jsonschema.validate(task, schemas.get_task_schema())
     jsonschema.validate(task["resources"], schemas.get_resources_schema())
+    # The schema lets in any key here, for plugins.
+    kinds = schemas.get_resources_schema()["properties"]["job_recovery"]["anyOf"]
+    known = {key for kind in kinds for key in kind.get("properties", {})}
+    assert task["resources"]["job_recovery"].keys() <= known
     for mount in task["file_mounts"].values():
         jsonschema.validate(mount, schemas.get_storage_schema())
 

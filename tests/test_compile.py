@@ -179,7 +179,7 @@ def test_each_batch_shape_gets_one_graph_and_state_is_not_held_twice():
 
     traces, (compiles, executions), buffers = isolated(train)
     # Each shape warms up thrice, and at the end a trace confirms each.
-    assert traces == 1 + 3 * 3 + 3 and compiles == 1 + 3 and executions == 29
+    assert traces == 3 * 3 + 3 and compiles == 3 and executions == 29
     assert buffers == 1
 
 
@@ -363,3 +363,30 @@ def test_a_hook_may_copy_one_weight_to_another_or_transpose_it_under_replay():
     cli("train", name, "run_dir=cpu", "device=cpu").ok()
     cli("train", name, "train.compile=true").ok()
     assert_same(tpuloop.load("run")["model"], tpuloop.load("cpu")["model"], rtol=0, atol=1e-5)
+
+
+class Weighted(tpuloop.Engine):
+    def setup(self):
+        self.weights = torch.tensor([1.0, 2.0, 3.0]).to(self.device)
+
+    def loss(self, batch):
+        return F.cross_entropy(self.state.model(batch[0]), batch[1], weight=self.weights)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize(
+    "optimizer",
+    [{"_target_": "torch.optim.AdamW"}, {"_target_": "torch.optim.SGD", "momentum": 0.9}],
+)
+def test_a_new_run_compiles_once_for_its_steps_and_once_for_its_evals(optimizer, compiles):
+    def train():
+        import torch_xla.debug.metrics as met
+
+        changes = {"train__compile": compiles, "eval__every_steps": 3, "parallel__shard": True}
+        Weighted(
+            config(engine=None, device="xla", optimizer=optimizer, **changes), "train.steps=6"
+        ).fit()
+        return met.metric_data("CompileTime")[0]
+
+    assert isolated(train, env={"CPU_NUM_DEVICES": 2}) == 2

@@ -283,6 +283,13 @@ class Layout:
         """The parts of a stored tensor that this process needs, to be `like` a tensor or a note."""
         return [Box.whole(shape)]
 
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        """Sent from the host, as a resume's tensors are, so that no graph computes them."""
+        like = tensor if self.is_sharded(tensor) else None
+        boxes = self.boxes(tensor.shape, like)
+        parts = [torch.zeros(box.shape, dtype=tensor.dtype, device="cpu") for box in boxes]
+        return self.assemble(parts, tensor.shape, like)
+
     def shard_shape(self, tensor: Tensor) -> Sequence[int]:
         """The shape of the largest part of a tensor that one of this process's chips holds."""
         boxes = self.boxes(tensor.shape, tensor if self.is_sharded(tensor) else None)

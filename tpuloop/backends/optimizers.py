@@ -131,6 +131,18 @@ class OptimizerStep:
             torch._foreach_add_(counters, [_ONE] * len(counters))
 
 
+def make_first_state(optimizer: Optimizer, zeros_like: Callable[[Tensor], Tensor]) -> None:
+    """An optimizer would make its state in its first step, which would then be another graph."""
+    if optimizer.state or unsupported([optimizer]):
+        return
+    for group in optimizer.param_groups:
+        for parameter in (each for each in group["params"] if each.requires_grad):
+            if type(optimizer) is not SGD:
+                optimizer.state[parameter] = _first_adam_state(parameter, group, False, zeros_like)
+            elif group["momentum"] and not group["dampening"]:  # or the first step is another
+                optimizer.state[parameter] = {"momentum_buffer": zeros_like(parameter)}
+
+
 def move_counters(optimizer: Optimizer, move: Callable[[list[Tensor]], list[Tensor]]) -> None:
     """Adam's counts of steps, unless its settings say where they are."""
     if type(optimizer) in (Adam, AdamW):
@@ -153,10 +165,12 @@ def update_all(operands: list[Operand], numbers: Tensor, goes_ahead: Tensor | No
                 tensor.copy_(torch.where(goes_ahead, tensor, before.get(id(tensor), 0.0)))
 
 
-def _first_adam_state(parameter: Tensor, flags: dict[str, bool], selects: bool) -> dict[str, Any]:
+def _first_adam_state(
+    parameter: Tensor, flags: dict[str, Any], selects: bool, zeros_like: Any = torch.zeros_like
+) -> dict[str, Any]:
     names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * flags["amsgrad"]
     step = torch.zeros((), device=parameter.device) if selects else torch.tensor(0.0)
-    return {"step": step} | {name: torch.zeros_like(parameter) for name in names}
+    return {"step": step} | {name: zeros_like(parameter) for name in names}
 
 
 def _adam_numbers(group: dict[str, Any], steps_taken: float | None) -> list[float]:

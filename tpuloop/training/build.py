@@ -214,6 +214,16 @@ def check_packing(engine: Any, feeds: list[Feed], backend: Backend) -> None:
             check_apart(model, packs_of(feed.dataset)[0], feed, backend, any_length=is_known)
 
 
+def make_optimizer_state(state: State, backend: Backend) -> None:
+    """For a device that compiles, so that a new run's first step is the graph of its later ones."""
+    if backend.device.traces:
+        from tpuloop.backends.optimizers import make_first_state
+
+        for optimizer in state.optimizers.values():
+            make_first_state(optimizer, backend.layout.zeros_like)
+        backend.sync()
+
+
 def place(module: nn.Module, state: State, backend: Backend) -> None:
     if hf := _hf_support(module):
         hf.prepare(module, backend.device.type)

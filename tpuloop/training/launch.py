@@ -228,6 +228,7 @@ class Launch:
             if state.step == 0:
                 self.watchdog.phase(Phase.BUILDING, bounded=False)
                 build.check_packing(self.engine, [self.feed, *self.eval_feeds.values()], backend)
+                build.make_optimizer_state(state, backend)
             build.check_schedule_length(state)
             with backend.layout.on_one_rank("save_extras"):
                 if backend.group.rank == 0:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity
 
 from tpuloop.backends.base import SCRATCH, Device, Monitor
 from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
-from tpuloop.backends.torchtpu.library import needed, optional
+from tpuloop.backends.torchtpu.library import find, needed, optional
 from tpuloop.backends.torchtpu.patches import before_each_read
 from tpuloop.backends.torchtpu.step import CompiledUpdate
 from tpuloop.process import warn_once
@@ -28,6 +28,7 @@ _HOSTS_CACHE, _IN_MEMORY = "TORCH_TPU_TIER2_COMPILATION_CACHE", Path("/dev/shm/t
 _RACE = "TORCH_TPU_INTERNAL_TIER3_COMPILATION_CACHE_LOCAL_BACKUP_TASK"
 _FIRST_LOOKS, _LOOK_EVERY = 8, 101  # a prime, so that it meets hooks that act every n steps
 _COLLECTIVES = os.path.dirname(torch.distributed.__file__)
+compiles = find("_get_cache_misses") or int  # looking it up takes longer than calling it
 
 
 class TorchTpuDevice(Device):
@@ -40,7 +41,7 @@ class TorchTpuDevice(Device):
             self._chip = properties and properties()
         super().__init__(torch.device("tpu", 0), f"TorchTPU ({getattr(self._chip, 'name', 'TPU')})")
         self._generator = needed("default_generators")[0]
-        self._compiles = optional("_get_cache_misses", "new compiles go unnoticed") or int
+        optional("_get_cache_misses", "new compiles go unnoticed")
         self._statistics = optional("_get_cache_stats", "compiling counts as training time")
 
     def memory_bytes(self) -> int | None:
@@ -57,7 +58,7 @@ class TorchTpuDevice(Device):
         return CompiledUpdate(stepper, state, self.torch_device)
 
     def monitor(self, few_shapes: bool) -> Monitor:
-        return Diagnostics(few_shapes, self._compiles).step
+        return Diagnostics(few_shapes).step
 
     def caches_by_default(self, compiles: bool) -> bool:
         folders = [os.environ.get(name, SCRATCH) for name in (_CACHE, _HOSTS_CACHE)]
@@ -65,7 +66,7 @@ class TorchTpuDevice(Device):
 
     def keep_compiled_in(self, folder: Path, ranks: int) -> str | None:
         super().keep_compiled_in(folder, ranks)
-        if self._compiles():
+        if compiles():
             is_ours = os.environ.get(_CACHE) == str(folder / "tpu")
             return None if is_ours else "this process has already compiled for the TPU"
         os.environ[_CACHE] = str(folder / "tpu")
@@ -97,8 +98,8 @@ class TorchTpuDevice(Device):
 class Diagnostics:
     """Says once, with the cause, what makes steps slow."""
 
-    def __init__(self, few_shapes: bool, compiles: Callable[[], int]) -> None:
-        self._recompiles, self._compiles = Recompiles("TorchTPU", few_shapes), compiles
+    def __init__(self, few_shapes: bool) -> None:
+        self._recompiles = Recompiles("TorchTPU", few_shapes)
         self._steps = 0
         self._read_at: str | None = None
 
@@ -107,11 +108,11 @@ class Diagnostics:
         self._steps += 1
         is_due = 1 < self._steps <= _FIRST_LOOKS or number % _LOOK_EVERY == 0
         looks = is_due and self._read_at is None
-        compiled, traces = self._compiles(), _dynamo_graphs()
+        compiled, traces = compiles(), _dynamo_graphs()
         with before_each_read(self._note_read) if looks else contextlib.nullcontext():
             yield
         why = why_traced_again() if _dynamo_graphs() > traces else None
-        self._recompiles.after_step(number, batches, self._compiles() > compiled, why)
+        self._recompiles.after_step(number, batches, compiles() > compiled, why)
         if looks and self._read_at:
             warn_once(
                 f"a step reads a value back from the device at {self._read_at}, so the TPU waits "

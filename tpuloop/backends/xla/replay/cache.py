@@ -9,6 +9,7 @@ difference to a single bit, and a resume stays exact.
 Work that is not captured runs as another executable, so a pod's hosts make each choice together.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -129,10 +130,14 @@ class GraphCache:
         read = self._effects.reads.inputs(work.state)
         found = read.outside
         # Tensors that are met for the first time are constants in this graph, and inputs next time.
-        self.one_off |= not changed and list(map(id, found)) != list(map(id, known.read.outside))
-        why = None
+        met_more = not changed and list(map(id, found)) != list(map(id, known.read.outside))
+        graph = why = None
+        can_run = False  # as the executable that later steps will use, which saves a compile
+        if met_more and not self.one_off:
+            with contextlib.suppress(NotReplayable):  # it may change them, which an input allows
+                can_run = bool(self._capture(trace))
         try:
-            graph = None if self.one_off else self._capture(trace)
+            graph = None if self.one_off or met_more else self._capture(trace)
             if work.key not in self._known and len(self._known) == MOST_GRAPHS:
                 raise NotReplayable(
                     f"it has met more than {MOST_GRAPHS} kinds of batch (shapes, or values that "
@@ -149,8 +154,9 @@ class GraphCache:
             self._give_up(why)
             return trace.results, trace.notes
 
-        if any(self._hosts.all_max([graph is None])):
-            torch_xla.sync()
+        has_no_graph, cannot_run = self._hosts.all_max([graph is None, not can_run])
+        if has_no_graph:
+            torch_xla.sync() if cannot_run else trace.run()
             self._confirm(known)
             known.graph, known.checks = None, 0
         else:
