@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 
-PARTS = (
+PARTS = (  # all but goodput, which takes hours
     "steps",
     "usual",
     "torchtpu",
@@ -16,6 +16,7 @@ PARTS = (
     "chats",
     "generation",
     "preferences",
+    "relaunch",
 )
 
 if __name__ == "__main__":

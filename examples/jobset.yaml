@@ -31,6 +31,7 @@ spec:
                 onExitCodes: {containerName: train, operator: In, values: [1, 2, 130]}
           template:
             spec:
+              serviceAccountName: my-account  # one that may read and write the bucket
               restartPolicy: Never
               terminationGracePeriodSeconds: 300  # to save in. A preemption gives less
               nodeSelector:

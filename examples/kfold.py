@@ -4,6 +4,7 @@ python kfold.py device=xla params.folds=8     # fold k trains on xla:k
 """
 
 import csv
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -79,12 +80,17 @@ def start_folds(config):
         device = f"{config.device}:{fold}" if config.device in ("xla", "cuda") else config.device
         own = f"params.fold={fold}", f"device={device}", f"run_dir={config.run_dir}/fold-{fold}"
         folds.append(subprocess.Popen([sys.executable, *sys.argv, *own]))
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):  # so that each fold saves
+        signal.signal(number, lambda number, _: [fold.send_signal(number) for fold in folds])
     statuses = [128 - code if code < 0 else code for code in (fold.wait() for fold in folds)]
     return min(filter(None, statuses), default=0)  # a fold's own error counts before a kill
 
 
 if __name__ == "__main__":
-    engine = Fold(CONFIG, *sys.argv[1:])
+    try:
+        engine = Fold(CONFIG, *sys.argv[1:])
+    except tpuloop.ConfigError:
+        tpuloop.main(Fold, CONFIG)  # which says why, and exits with 2
     sys.exit(
         start_folds(engine.config) if engine.config.params["fold"] is None else train_fold(engine)
     )

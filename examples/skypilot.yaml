@@ -20,7 +20,7 @@ setup: |
   uv pip install --python ~/env "$(ls tpuloop-*.whl)[torchtpu,gcs]"
 run: |
   # SkyPilot bounds neither preemptions nor the statuses above, so count the launches.
-  echo >> "/bucket/$SKYPILOT_TASK_ID.launches"
+  echo >> "/bucket/$SKYPILOT_TASK_ID.launches" || exit 1
   if [ "$(wc -l < "/bucket/$SKYPILOT_TASK_ID.launches")" -gt 100 ]; then
     echo "Giving up after 100 launches." >&2
     exit 1

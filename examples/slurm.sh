@@ -23,7 +23,8 @@ MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=29500 WORLD_SIZE=$SLURM_NTASKS
 
 # srun gives the highest status of the nodes. `exec` lets the signal reach tpuloop.
-srun bash -c 'RANK=$SLURM_PROCID exec python -m tpuloop.train "$@" parallel.processes=auto' - "$@"
+srun bash -c 'RANK=$SLURM_PROCID exec python -m tpuloop.train "$@"' - \
+  "$1" parallel.processes=auto "${@:2}"
 status=$?
 if [ "$status" -ge 128 ] && [ "$status" -ne 130 ]; then
   scontrol requeue "$SLURM_JOB_ID"

@@ -77,6 +77,15 @@ def test_verify_gives_the_bytes_that_so_many_chips_then_print(line, overrides):
     assert "on each of 3 devices" in cli("verify", name, "--chips", 3, "--steps", 0).err
 
 
+def vast():
+    return nn.Linear(2**20, 2**20, bias=False, device="meta")
+
+
+def test_verify_sizes_up_a_model_that_no_host_could_hold():
+    result = cli("verify", job(model={"_target_": "test_memory.vast"}), "--chips", 8, "--steps", 0)
+    assert sizes(result.ok().out)[1] == [2**39, 2**39, 2**40]
+
+
 def cap_memory(more):
     limit = psutil.Process().memory_info().vms + more
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -138,6 +147,10 @@ def test_the_advice_fits_the_job_and_other_errors_pass():
     with pytest.raises(torch.OutOfMemoryError, match=r"in an eval.*\n.*\n  1. eval.batch_size=4 "):
         fail(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"))
     assert tpuloop.load("run")["step"] == 1
+    with pytest.raises(tpuloop.Error, match=r"eval\.batch_size=4"):
+        Says(
+            config(engine=None, params={"error": torch.OutOfMemoryError("out of memory")})
+        ).evaluate()
     with pytest.raises(tpuloop.Error, match="No setting would help"):
         fail(ValueError("RESOURCE_EXHAUSTED: Error allocating device buffer"), "eval.batch_size=1")
     with pytest.raises(RuntimeError, match=r"^RESOURCE_EXHAUSTED: quota"):

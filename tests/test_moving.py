@@ -24,6 +24,7 @@ from harness import (
 )
 
 import tpuloop
+from tpuloop.checkpoint.write import Writer
 
 JUDGED = {"eval": {"every_steps": 2, "best": "eval/loss"}, "checkpoint__keep_last": 1}
 
@@ -56,6 +57,18 @@ def test_each_folder_has_the_best_patience_and_history_from_its_start(processes)
     cli("rewind", "run", 4).ok()
     session("run", *more).ok()
     assert_same_run("run", "straight")
+
+
+class DiesMovingIn(BestAt4):
+    def setup(self):
+        Writer.start = lambda *_: jobs.ACTIONS["kill"](self)
+
+
+def test_a_kill_once_only_the_best_is_there_does_not_set_the_run_back():
+    session("input/a/run", fault="stop step 7").ok()
+    assert session("run", "engine=test_moving.DiesMovingIn").code < 0 and saved_steps() == [4]
+    assert "Resumed at step 7" in session("run").ok().out and saved_steps() == [4, 12]
+    assert len(list(Path("run/checkpoints").iterdir())) == 2
 
 
 def test_the_highest_step_wins_and_other_matches_are_errors():

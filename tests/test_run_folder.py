@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,7 @@ from harness import (
 import tpuloop
 from tpuloop.checkpoint.retention import Retention
 from tpuloop.checkpoint.run_folder import Name
+from tpuloop.checkpoint.storage import Disk
 from tpuloop.cli import main
 
 pytestmark = pytest.mark.core
@@ -185,3 +187,14 @@ def test_the_committed_run_of_each_format_resumes_to_its_expected_steps(version)
     for row, wanted in zip(rows(), expected["rows"], strict=True):
         assert row == pytest.approx(wanted, rel=1e-4)  # other CPUs round otherwise
     assert_same(saved["model"]["head.weight"], torch.tensor(expected["weight"]), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "folder", [".", "/dev/shm"]
+)  # of which the second may refuse direct writes
+def test_a_file_of_several_blocks_is_written_whole(folder):
+    chunks = [os.urandom(size) for size in (5, 9 * 2**20, 0, 7 * 2**20 - 5, 4097)]
+    with tempfile.TemporaryDirectory(dir=folder) as place:
+        for count in (4, 5):
+            Disk(place).write("file", chunks[:count])
+            assert Path(place, "file").read_bytes() == b"".join(chunks[:count])

@@ -457,3 +457,23 @@ def test_recompute_gives_the_gradients_of_a_plain_call(device):
     on(device, train)
     for run in ["run"] + ["replayed"] * (device == "xla"):
         assert_same(tpuloop.load(run)["model"], tpuloop.load("plain")["model"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_resume_takes_no_weight_from_init_from_that_it_would_overwrite(frozen, monkeypatch):
+    def half_frozen():
+        model = jobs.Net()
+        model.blocks.requires_grad_(False)
+        return model
+
+    torch.save(jobs.Net().state_dict(), "first.pt")
+    changes = {"model": {"_target_": half_frozen}, "checkpoint__frozen": frozen, "scheduler": None}
+    fit("run_dir=straight", init_from="first.pt", **changes)
+    fit("train.steps=4", init_from="first.pt", **changes)
+    read = []
+    monkeypatch.setattr(
+        "tpuloop.weights.init_from.loaded", lambda t: read.extend([t.shape] * bool(t.any())) or t
+    )
+    fit(init_from="first.pt", **changes)
+    assert set(read) == (set() if frozen else {(9, 6), (9,)})
+    assert_same_run("straight", "run")

@@ -13,6 +13,7 @@ from tpuloop.checkpoint.load import find
 from tpuloop.checkpoint.manifest import MANIFEST, METRICS, File, checksum
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.run_folder import (
+    BROUGHT,
     RESTARTS,
     SPEED,
     WANDB_ID,
@@ -88,11 +89,8 @@ def copy_records(source: Checkpoint, lease: Lease) -> None:
             lease.folder.storage.replace(path, source.storage.read(path, _MOST_BYTES))
 
 
-def copy_best(source: Checkpoint, best: Best, lease: Lease) -> dict[str, bytes]:
-    """Copy the best checkpoint of `source`'s run. Returns its manifest, by path, to be written.
-
-    Alone in the folder it would be the one to resume from, so it is committed with the first save.
-    """
+def copy_best(source: Checkpoint, best: Best, lease: Lease) -> None:
+    """Copy the best checkpoint of `source`'s run, as one that this launch has written."""
     checkpoint = find(run_storage(source).root, best.step)
     manifest = checkpoint.manifest.model_copy(deep=True)
     if manifest.progress.best != best:
@@ -114,4 +112,5 @@ def copy_best(source: Checkpoint, best: Best, lease: Lease) -> dict[str, bytes]:
     manifest.files[METRICS] = File(size=len(rows), head=len(rows), checksum=checksum(rows))
     manifest.earlier_metrics, manifest.launch = None, lease.token
     manifest.origin = source.manifest.lineage
-    return {f"{folder}/{MANIFEST}": manifest.to_bytes()}
+    storage.write(f"{folder}/{BROUGHT}", [])
+    storage.replace(f"{folder}/{MANIFEST}", manifest.to_bytes())

@@ -35,10 +35,13 @@ KEPT = f"{PRIVATE}/kept"
 RESTARTS = f"{PRIVATE}/restarts.json"
 STALLS = f"{PRIVATE}/stalls"
 WANDB_ID = f"{PRIVATE}/wandb-id"
+BROUGHT = "BROUGHT_ALONG"  # in a best checkpoint that was copied from resume_from
 ATTEMPTS = 3  # to read from a live run, which may prune faster than we read
 
 _NAME = re.compile(r"step-([0-9]{8,})-([0-9]{4,})(?:\.([0-9]+))?")
-_OUR_FILES = re.compile(rf"rank-\d+(-\d+)?\.safetensors|{METRICS}|{MANIFEST}({TEMPORARY})?")
+_OUR_FILES = re.compile(
+    rf"rank-\d+(-\d+)?\.safetensors|{METRICS}|{BROUGHT}|{MANIFEST}({TEMPORARY})?"
+)
 _MOUNTS = {
     "gcsfuse": "which uploads a whole file at each flush and each row of metrics. Name the bucket "
     "itself, as gs://bucket/run",
@@ -133,9 +136,11 @@ class RunFolder:
         listing, names = Listing(), sorted(names, reverse=True)
         listings = self.storage.map(self.storage.list, [name.folder for name in names])
         for name, files in zip(names, listings, strict=True):
+            # Such a copy counts once a later checkpoint is here. Alone, it would set the run back.
+            is_early = BROUGHT in files and not (listing.committed or listing.set_aside)
             if SET_ASIDE in files:
                 listing.set_aside.append(name)
-            elif MANIFEST in files or name in recorded:
+            elif (MANIFEST in files and not is_early) or name in recorded:
                 listing.committed.append(name)
             else:
                 listing.partial.append(name)
@@ -207,7 +212,8 @@ class Candidates:
         reasons = "".join(f"\n  {name}: {why}" for name, why in self.damaged.items())
         raise CheckpointError(
             f"{self.folder.url} has saved checkpoints before, but none is usable now.{reasons}\n"
-            "Put a good copy of one back, or use another run_dir to start from zero."
+            "Put a good copy of one back, or use another run_dir to start from zero. If it is "
+            "from resume_from, name an earlier one there, or take this one away."
         )
 
 

@@ -6,13 +6,16 @@ damage or for an empty run.
 
 import contextlib
 import errno
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
+
+import numpy as np
 
 from tpuloop.errors import CheckpointError, Transient
 from tpuloop.process import watching
@@ -21,7 +24,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Bytes = bytes | memoryview
 TEMPORARY = ".tmp"
-_LARGE = 16 * 2**20
+_BLOCK = 8 * 2**20  # written at once
 
 
 class StorageError(CheckpointError):
@@ -210,15 +213,12 @@ class Disk(Storage):
     def _write(self, path: str, chunks: Sequence[Bytes], mode: str) -> Path:
         target = self.path / path
         _make_folder(target.parent)
-        with open(target, mode) as file:
-            _write_behind(file, map(self._counted, chunks))
-            file.flush()
+        with open(target, mode, buffering=0) as file:
+            for block in _in_blocks(chunks):
+                _write_block(file, block)
+                self.moved += len(block)
             os.fsync(file.fileno())
         return target
-
-    def _counted(self, chunk: Bytes) -> Bytes:
-        self.moved += len(chunk)
-        return chunk
 
     @contextlib.contextmanager
     def _failing(self, action: str, path: str, *expected: int) -> Iterator[None]:
@@ -238,16 +238,36 @@ def _existing(path: str, flags: int) -> int:
     return os.open(path, flags & ~os.O_CREAT)
 
 
-def _write_behind(file: IO[bytes], chunks: Iterable[Bytes]) -> None:
-    """Keep the disk busy with the start of a large file while its end is still being copied."""
-    with ThreadPoolExecutor(1) as pool:
-        syncs: list[Future[None]] = []
-        for chunk in chunks:
-            file.write(chunk)
-            if file.tell() > _LARGE and (not syncs or syncs[-1].done()):
-                syncs.append(pool.submit(os.fsync, file.fileno()))
-    for sync in syncs:
-        sync.result()  # the kernel reports an error only once
+def _in_blocks(chunks: Iterable[Bytes]) -> Iterator[memoryview]:
+    """The same bytes, in one buffer that starts on a page. All blocks but the last fill it."""
+    buffer, used = memoryview(mmap.mmap(-1, _BLOCK)), 0
+    target = np.frombuffer(buffer, np.uint8)  # whose copies let the loop's thread run
+    for chunk in chunks:
+        rest = np.frombuffer(chunk, np.uint8)
+        while count := min(len(rest), _BLOCK - used):
+            target[used : used + count], rest, used = rest[:count], rest[count:], used + count
+            if used == _BLOCK:
+                yield buffer
+                used = 0
+    yield buffer[:used]
+
+
+def _write_block(file: IO[bytes], block: memoryview) -> None:
+    """A whole block goes past the page cache, whose fresh memory would be most of a save's cost."""
+    if len(block) == _BLOCK and hasattr(os, "O_DIRECT"):
+        import fcntl
+
+        flags = fcntl.fcntl(file, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+            block = block[file.write(block) :]
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # as from a file system that has no such writes
+                raise
+        finally:
+            fcntl.fcntl(file, fcntl.F_SETFL, flags)
+    while block:
+        block = block[file.write(block) :]
 
 
 def _make_folder(folder: Path) -> None:

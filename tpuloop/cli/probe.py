@@ -63,8 +63,11 @@ def _size_up(engine: Engine, notes: Path, chips: int) -> None:
     """Build the job, and work out what each of `chips` chips would hold."""
 
     def without_values(_: Layout, module: nn.Module, _values: Any, place: Any) -> None:
-        blanks = [each for each in module.parameters() if each.is_meta]  # never touched, so free
-        real = (nn.Parameter(torch.empty_like(p, device="cpu"), p.requires_grad) for p in blanks)
+        blanks = [each for each in module.parameters() if each.is_meta]
+        real = (
+            nn.Parameter(p.new_zeros((), device="cpu").expand_as(p), p.requires_grad)
+            for p in blanks
+        )
         replace_tensors(module, zip(blanks, real, strict=True))
         place(module)
 

@@ -41,6 +41,7 @@ def verify(config: str, overrides: list[str], steps: int, skip_cpu: bool, chips:
             ).values()
             print(*(f"  {how}: {size}" for how, size in row["sizes"].items()), sep="\n")
         if steps == 0:
+            print("Nothing was trained, scored or exported, since --steps is 0.")
             return 0
         straight = launch("straight", "Running straight...", count=max(steps, 1), scores=1)
         _check_results(Path(scratch, "straight"), Path(scratch, "export"))

@@ -142,7 +142,9 @@ class Builder:
         if config.init_from and not all_is_saved:
             from tpuloop.weights.init_from import init_from
 
-            offered = init_from(model, config, is_new=saved is None)
+            # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
+            wanted = about["frozen"] if about and not overrides(self._engine, "setup") else None
+            offered = init_from(model, config, saved is None, wanted)
         elif config.init_from and saved and _hf_support(model):
             from tpuloop.hf.configs import recall_configs
 

@@ -50,7 +50,6 @@ class Checkpointer:
         self.structure, self._frozen = Structure(state), FrozenWeights(state, backend)
         self.saved: Header | None = None  # of run_dir's newest checkpoint
         self.latest: str | None = None  # where the run's newest checkpoint is
-        self.pending: dict[str, bytes] = {}  # files of the run to write with the next commit
         self._history, self._lease = History(), lease
         self.check_can_save()
 
@@ -99,11 +98,11 @@ class Checkpointer:
             self._say_how_long(f"The save of {in_bytes(size)}", size, saves=1)
         copy = snapshot.take(items, backend.layout, backend.group.rank, backend.group.size)
         segments, header.earlier_metrics, rows = self._history.split(state.history)
-        header.origin, shared, self.pending = self._origin, segments | self.pending, {}
+        header.origin = self._origin
         checksums = queue.SimpleQueue[dict[str, str]]()
         late = functools.partial(_within_time, checksums)
         name = self.writer.start(
-            Save(header, copy, {METRICS: rows, **state.extras}, on_commit, shared, late)
+            Save(header, copy, {METRICS: rows, **state.extras}, on_commit, segments, late)
         )
         self.saved, self.latest = header, self._folder.url_of(name)
         checksums.put(next_batch())  # only now, since making a batch may change what is tracked

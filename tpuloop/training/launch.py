@@ -138,7 +138,7 @@ class Launch:
             state.progress = policy.progress_after_eval(config, state.progress, state.step, metrics)
         except Exception as error:
             self._save_if_all_ranks_failed(error)
-            self.watchdog.phase(Phase.EVAL)  # which is where it has failed
+            memory.explain(error, self.config, state, self.backend, Phase.EVAL)
             raise
         state.metrics = metrics
         self._eval_sets.mark(state.progress)
@@ -261,7 +261,7 @@ class Launch:
         notes = [footprint, *resumer.describe(), *self._eval_sets.follow(state)]
         notes += self._modes.begin()
         if resumer.moves_in:  # so that run_dir is all that a later launch needs
-            self.checkpointer.pending = resumer.bring_along(lease)
+            resumer.bring_along(lease)
             self.control.request_save()
         state.progress.eval_pending &= bool(self.eval_feeds)
         self._first_step, self._is_first_step = state.step, True
@@ -372,12 +372,21 @@ class Launch:
                 self.resumer.choose(step)
             self.resumer.restore(self._build(), training=False)
 
+    @contextlib.contextmanager
+    def _scoring(self) -> Iterator[None]:
+        with self.watchdog:
+            try:
+                yield
+            except Exception as error:
+                memory.explain(error, self.config, self.state, self.backend, Phase.EVAL)
+                raise
+
     def score_checkpoint(self, step: int | str) -> dict[str, Any]:
         self.load(step)
         if not self.eval_feeds:
             raise ConfigError("there is nothing to score: set data.eval")
         self.resumer.say_what_is_scored()
-        with self.watchdog:
+        with self._scoring():
             return self.evaluator.score_sets(self.eval_feeds) or {}
 
     def predict(self, dataset: Any, fn: Callable[[Any], Any] | None, step: int | str | None) -> Any:
@@ -392,7 +401,7 @@ class Launch:
         # `load` has made a new State. Alias the old one to it, in case `fn` holds that one.
         own, earlier.__dict__ = vars(earlier), vars(self.state)
         try:
-            with self.watchdog:
+            with self._scoring():
                 return self.evaluator.predict(feed, fn)
         finally:
             earlier.__dict__ = own

@@ -35,7 +35,7 @@ _WHERE = {
     Phase.RESTORING: "while a checkpoint was read",
     Phase.EVAL: "in an eval",
 }
-_LAST_RESORT = "use a smaller model or shorter samples, train fewer parameters, or take more chips."
+_LAST_RESORT = "take more chips or larger ones, train fewer parameters, or make the job smaller."
 
 
 class OutOfMemory(Error, torch.OutOfMemoryError):
@@ -156,7 +156,9 @@ def explain(error: Exception, config: Config, state: State, backend: Backend, ph
     """If an error means that memory has run out, raise one that says what to try."""
     kinds = RuntimeError, ValueError  # torch_xla raises both
     texts = [str(each) for each in causes(error) if isinstance(each, kinds)]
-    if not (said := next(filter(_SIGNS.search, "\n".join(texts).splitlines()), None)):
+    if isinstance(error, OutOfMemory) or not (
+        said := next(filter(_SIGNS.search, "\n".join(texts).splitlines()), None)
+    ):
         return
     cures = list(_spread(config, backend))
     if phase is Phase.EVAL:

@@ -183,11 +183,11 @@ class Resumer:
         if self._group.rank == 0 and self._candidates and self.is_from_run_dir:
             lease.set_aside(self._candidates.damaged)
 
-    def bring_along(self, lease: Lease) -> dict[str, bytes]:
-        """For a run that `moves_in`. Returns the files to commit with its first save."""
+    def bring_along(self, lease: Lease) -> None:
+        """For a run that `moves_in`: copy what its checkpoint lacks."""
         from tpuloop.checkpoint import moving
 
-        source, progress, files = self.checkpoint, self._state.progress, dict[str, bytes]()
+        source, progress = self.checkpoint, self._state.progress
         assert source is not None
 
         def copy() -> bool:
@@ -197,7 +197,7 @@ class Resumer:
                 return True
             try:
                 with lease.folder.storage.watched(self._watchdog.beat_all):
-                    files.update(moving.copy_best(source, progress.best, lease))
+                    moving.copy_best(source, progress.best, lease)
             except StorageError:
                 raise
             except Error as error:
@@ -205,11 +205,11 @@ class Resumer:
                     f"the best checkpoint, at step {progress.best.step}, cannot come along, so the "
                     f"best is now that of later evals: {error}"
                 )
-            return bool(files)
+                return False
+            return True
 
         if not self._on_rank_0(copy):
             progress.best = None
-        return files
 
     def _on_rank_0(self, work: Callable[[], T]) -> T:
         """So that all ranks go by one listing of a folder, say."""

@@ -29,8 +29,13 @@ from tpuloop.weights import files
 _WRAPPERS = re.compile(r"(?<![^.])_(orig_mod|orig_module|(fsdp|checkpoint)_wrapped_module)\.")
 
 
-def init_from(model: nn.Module, config: Config, is_new: bool) -> dict[str, Tensor]:
-    """Returns the values of the tensors on the meta device, which are not read yet."""
+def init_from(
+    model: nn.Module, config: Config, is_new: bool, wanted: Collection[str] | None
+) -> dict[str, Tensor]:
+    """Returns the values of the tensors on the meta device, which are not read yet.
+
+    With `wanted`, no other trained weight is read, since a checkpoint is about to overwrite it.
+    """
     location, prefix = str(config.init_from), config.init_prefix or ""
     match = best_match(model, location, prefix, config.init_skip)
     later = {}
@@ -45,14 +50,14 @@ def init_from(model: nn.Module, config: Config, is_new: bool) -> dict[str, Tenso
             base = configs.base_of(match.settings, location)
             of_base = best_match(model, base, "", config.init_skip, want_base=True)
             of_base.missing = [name for name in of_base.missing if name not in match.taken]
-            later = _load(model, of_base)
+            later = _load(model, of_base, wanted)
             recorded = match.settings["base_model_name_or_path"], match.settings.get("revision")
             configs.note_base(model, *recorded)
     elif has_adapters(model) and configs.base_names(model).keys() == match.aliases.keys():
         configs.check_base_can_come_later(model)
         configs.note_base(model, location)
     configs.take_generation_config(model, location)
-    return later | _load(model, match)
+    return later | _load(model, match, wanted)
 
 
 def _adapter_of_run(location: str) -> dict[str, Any]:
@@ -153,9 +158,12 @@ def _refuse_adapter(model: nn.Module, location: str) -> NoReturn:
     ) from None
 
 
-def _load(model: nn.Module, match: Match) -> dict[str, Tensor]:
+def _load(model: nn.Module, match: Match, wanted: Collection[str] | None) -> dict[str, Tensor]:
     match.check()
     state, taken = state_of(model), match.taken
+    for name in [*taken] if wanted is not None else ():
+        if state[name].requires_grad and name not in (wanted or ()):
+            taken[name] = torch.zeros((), dtype=state[name].dtype).expand(state[name].shape)
     real = [name for name in taken if not state[name].is_meta]
     with torch.no_grad():
         for name in real:
