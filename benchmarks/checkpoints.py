@@ -1,5 +1,6 @@
 """The time and the memory that saving, loading and resuming take."""
 
+import collections
 import concurrent.futures
 import contextlib
 import io
@@ -64,27 +65,34 @@ def timed(work):
     return time.perf_counter() - began
 
 
+def cold_load(load, path):
+    """As on a machine that replaces another: in a new process, and not from the page cache."""
+    for file in filter(Path.is_file, [Path(path), *Path(path).glob("*")]):
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return timed(lambda: dict(load(path)))
+
+
 def save_and_load(folder, mb, rounds):
     """Seconds in each round, for tpuloop and for torch."""
     engine, plain = heavy(folder, mb), Path(folder, "plain.pt")
-    times = {name: [] for name in ("stall", "commit", "load", "save", "fsync", "torch_load")}
+    times = collections.defaultdict(list)
     for state in engine.steps():
-        saver = part(engine, Checkpointer)
-        stall = timed(lambda: saver.save(dict, lambda: None, int))  # noqa: B023
-        commit = stall + timed(saver.wait)
+        saver, took, began = part(engine, Checkpointer), {}, time.process_time()
+        took["stall"] = timed(lambda: saver.save(dict, lambda: None, int))  # noqa: B023
+        took["commit"] = took["stall"] + timed(saver.wait)
+        took["cpu"], began = time.process_time() - began, time.process_time()
         with plain.open("wb") as file:
-            save = timed(lambda: torch.save(state.model.state_dict(), file))  # noqa: B023
-            fsync = save + timed(lambda: (file.flush(), os.fsync(file.fileno())))
-        load = timed(lambda: dict(tpuloop.load(engine.config.run_dir)))
-        torch_load = timed(lambda: torch.load(plain))
+            took["save"] = timed(lambda: torch.save(state.model.state_dict(), file))  # noqa: B023
+            took["fsync"] = took["save"] + timed(lambda: (file.flush(), os.fsync(file.fileno())))
+        took["torch_cpu"] = time.process_time() - began
+        took["load"] = apart(cold_load, tpuloop.load, saver.latest)
+        took["torch_load"] = apart(cold_load, torch.load, plain)
         plain.unlink()
         shutil.rmtree(saver.latest)
         os.sync()
-        if state.step > 1:  # the first save also allocates the buffers that the others reuse
-            for name, value in zip(
-                times, (stall, commit, load, save, fsync, torch_load), strict=True
-            ):
-                times[name].append(value)
+        for name in took if state.step > 1 else ():  # the first save also allocates its buffers
+            times[name].append(took[name])
         if state.step > rounds:
             return times
 
@@ -166,6 +174,13 @@ def measure():
         "<=",
         1,
     )
+    yield (
+        "CPU time of a save",
+        "torch.save and fsync",
+        ratio(times["cpu"], times["torch_cpu"]),
+        "<=",
+        1,
+    )
     yield "verified load", "torch.load", ratio(times["load"], times["torch_load"]), "<=", 1.25
 
     with scratch() as folder:
@@ -173,7 +188,13 @@ def measure():
     for name, peer in (("commit", "fsync"), ("load", "torch_load")):
         for each, label in ((name, name), (peer, f"torch's {name}")):
             growth = statistics.median(large[each]) / statistics.median(times[each]) / 10
-            yield f"{label}, time a byte at 3 GB", "at 300 MB", growth, "", None
+            yield (
+                f"{label}, time a byte at 3 GB",
+                "at 300 MB",
+                growth,
+                "<=",
+                1.2 if each == "load" else None,
+            )
     for mb in (300, 3000):
         with scratch() as folder:
             for action in ("saving", "loading"):

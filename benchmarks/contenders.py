@@ -145,14 +145,14 @@ def usual_steps(model, data, batch, device, turn, compiled=True, workers=0):
         turn()
 
 
-def usual_after_step(model, data, batch, device, turn):
+def usual_after_step(model, data, batch, device, turn, compiled=True):
     import tpuloop
 
     class Job(tpuloop.Engine):
         def after_step(self):
             turn()
 
-    Job(settings(model, data, batch, device, True), f"log.every_steps={LOG_EVERY}").fit()
+    Job(settings(model, data, batch, device, compiled), f"log.every_steps={LOG_EVERY}").fit()
 
 
 def usual_refused(model, *arguments):
@@ -160,6 +160,7 @@ def usual_refused(model, *arguments):
     usual_steps(model, *arguments)
 
 
+usual_fit = functools.partial(usual_after_step, compiled=False)
 usual_traced = functools.partial(usual_steps, compiled=False)
 workers_default, workers_0, workers_1, workers_2, workers_4 = (
     functools.partial(usual_steps, workers=count) for count in ("null", 0, 1, 2, 4)

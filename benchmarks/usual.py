@@ -17,15 +17,16 @@ def with_hooks(workload, data):
             "hand-written",
             ratio(hand, times[name]),
             ">=",
-            6,
+            8,
         )
     yield f"XLA time traced, {data}", "hand-written", ratio(traced, hand), "<=", 1.05
     refused = ratio(times["usual_refused"], traced)
     yield f"XLA time once replay is refused, {data}", "traced", refused, "<=", 1.05
 
-    times = race(workload, "cpu", ["hand_logged", "usual_traced"])
-    slower = ratio(times["usual_traced"], times["hand_logged"])
-    yield f"CPU time, {data}", "hand-written", slower, "<=", 1.2
+    times = race(workload, "cpu", ["hand_logged", "usual_traced", "usual_fit"])
+    for name, hook in {"usual_traced": "steps()", "usual_fit": "after_step"}.items():
+        slower = ratio(times[name], times["hand_logged"])
+        yield f"CPU time, {hook}, {data}", "hand-written", slower, "<=", 1.05
 
 
 def measure():

@@ -13,7 +13,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,12 @@ class Outline:
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         return map_leaves(self.tree, _Gap, lambda gap: tensors[gap.number])
+
+    def key(self) -> Hashable:
+        """Equal for trees with equal values."""
+        if type(self.tree) is tuple and all(type(each) is _Gap for each in self.tree):
+            return tuple([gap.number for gap in self.tree])  # the usual case, made quick
+        return pickle.dumps(self.tree)
 
     def names(self) -> list[str]:
         """How a user would reach each tensor of a batch, such as batch['input_ids']."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
@@ -96,7 +97,8 @@ class OptimizerStep:
 
     def as_tensor(self) -> Tensor:
         """The numbers, on the host."""
-        return torch.tensor(self.numbers, device="cpu")
+        dtype = np.float64 if torch.get_default_dtype() is torch.float64 else np.float32
+        return torch.from_numpy(np.array(self.numbers, dtype))  # quicker than torch.tensor
 
     @torch.no_grad()
     def apply(self, numbers: Tensor, goes_ahead: Tensor | None = None) -> dict[int, Operand]:

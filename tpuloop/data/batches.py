@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from tpuloop.data.order import sample_indices
 from tpuloop.data.seeding import (
@@ -203,6 +203,13 @@ def collate(samples: Sequence[Any], unlike: list[Any] | None = None) -> Any:
     if type(None) in kinds:
         unlike.append(samples)
         return list(samples)
+    if (
+        kinds == {Tensor}
+        and not get_worker_info()
+        and first.layout is torch.strided
+        and not first.is_nested
+    ):
+        return torch.stack(list(samples))  # as below, but quicker
     if isinstance(first, Tensor | int | float) or _is_numpy_number(first):
         return default_collate(list(samples))
     if kinds == {tuple} and len(set(map(len, samples))) == 1:  # the usual case, made quick

@@ -58,7 +58,8 @@ class HostGenerator(NamedTuple):
 
 
 def _draw_from_torch() -> object:
-    return torch.empty((), dtype=torch.int64, device="cpu").random_().item()
+    """Its state tells as much as a number would, and takes a fraction of the time."""
+    return torch.default_generator.get_state().numpy().tobytes()
 
 
 _HOST_GENERATORS = (

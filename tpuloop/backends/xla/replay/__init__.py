@@ -281,6 +281,6 @@ def _describe(batch: Packed) -> Hashable:
     """A batch's shapes, and all of it that is not a tensor, since a step may depend on that."""
     shapes = tuple([(tensor.shape, tensor.dtype) for tensor in batch.tensors])
     try:
-        return shapes, pickle.dumps(batch.outline.tree)
+        return shapes, batch.outline.key()
     except (pickle.PicklingError, TypeError, AttributeError):
         return object()  # equal to no other

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch_xla
 from torch import Tensor
@@ -58,7 +59,7 @@ class Graph:
     constants: list[Tensor] = dataclasses.field(compare=False)
 
     def replay(self, work: Work, device: torch.device) -> list[Tensor]:
-        seeds = [torch.tensor(seed.value(work)) for seed in self.seeds]
+        seeds = [torch.from_numpy(np.array(seed.value(work))) for seed in self.seeds]
         given = work.state + private.on_device(work.inputs + seeds, device) + self.constants
         outputs = private.run_graph(self.name, [given[slot] for slot in self.slots])
         overwrite([work.state[number] for number in self.changed], outputs)
