@@ -70,6 +70,7 @@ def cold_load(load, path):
     for file in filter(Path.is_file, [Path(path), *Path(path).glob("*")]):
         with file.open("rb") as opened:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    time.sleep(4)  # memory that was just freed is quicker to get, and would favour a small load
     return timed(lambda: dict(load(path)))
 
 
@@ -115,10 +116,9 @@ def extra_memory(folder, mb):
     engine = heavy(folder, mb, Measured)
     resumes = Path(engine.config.run_dir).exists()
     for _ in engine.steps():
-        if resumes:
-            break
+        peak = resident("VmHWM")  # for a resume, before the save at its stop
         engine.request_stop()
-    return (resident("VmHWM") - engine.before) / (mb * 1e6)
+    return ((peak if resumes else resident("VmHWM")) - engine.before) / (mb * 1e6)
 
 
 def resume_times(folder):

@@ -333,7 +333,15 @@ def test_on_the_cpu_it_means_torch_compile_with_a_cache_that_lasts():
     assert_same_run("straight", "run")
     assert losses() == pytest.approx(losses("eager"), abs=1e-4)
     assert rows()[0]["train/logit"] == pytest.approx(rows("eager")[0]["train/logit"] + 1, abs=1e-5)
-    assert os.listdir("cache")
+
+    def relaunch():
+        values = config(engine=None, data__eval=None, train__compile_cache="cache")
+        Compiled(values, "run_dir=again", "train.compile=true").fit()
+        return torch._dynamo.utils.counters["inductor"]
+
+    counts = isolated(relaunch)
+    assert counts["fxgraph_cache_hit"] and not counts["fxgraph_cache_miss"]
+    assert_same_run("straight", "again")
 
 
 @pytest.mark.xla

@@ -177,6 +177,7 @@ class Candidates:
         self.folder, self.names = folder, names
         self.damaged: dict[Name, str] = {}  # those that were passed over, with the reason
         self._group = group or Group()
+        folder.storage.has_other_readers = self._group.size > 1
         self._open = functools.cache(folder.open)
 
     def newest(self) -> Checkpoint:

@@ -10,7 +10,7 @@ import mmap
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
@@ -25,6 +25,7 @@ R = TypeVar("R")
 Bytes = bytes | memoryview
 TEMPORARY = ".tmp"
 _BLOCK = 8 * 2**20  # written at once
+_LARGE = 2**20
 
 
 class StorageError(CheckpointError):
@@ -41,6 +42,7 @@ class Storage(Protocol):
     root: str
     local: bool = False
     streams: int = 1  # how many operations are worth running at once
+    has_other_readers: bool = False  # which are about to read the same bytes
     moved: int = 0  # about how many bytes have been read and written
 
     def map(self, work: Callable[[T], R], items: Iterable[T], threads: int = 0) -> Sequence[R]:
@@ -149,6 +151,12 @@ class Disk(Storage):
         with self._failing("read", path, errno.ENOENT), open(self.path / path, "rb") as file:
             file.seek(offset)
             count = file.readinto(buffer)
+            if count >= _LARGE and not self.has_other_readers and hasattr(os, "posix_fadvise"):
+                # The next read then takes these pages of the cache, in place of fresh memory.
+                behind = max(offset - 4 * _BLOCK, 0)
+                os.posix_fadvise(
+                    file.fileno(), behind, offset + count - behind, os.POSIX_FADV_DONTNEED
+                )
         self.moved += count
         return count
 
@@ -213,11 +221,16 @@ class Disk(Storage):
     def _write(self, path: str, chunks: Sequence[Bytes], mode: str) -> Path:
         target = self.path / path
         _make_folder(target.parent)
-        with open(target, mode, buffering=0) as file:
+        with open(target, mode, buffering=0) as file, ThreadPoolExecutor(1) as pool:
+            syncs: list[Future[None]] = []  # of a large file's start, while its end is copied
             for block in _in_blocks(chunks):
                 _write_block(file, block)
                 self.moved += len(block)
+                if len(block) == _BLOCK and (not syncs or syncs[-1].done()):
+                    syncs.append(pool.submit(os.fsync, file.fileno()))
             os.fsync(file.fileno())
+            for sync in syncs:
+                sync.result()  # the kernel reports an error only once
         return target
 
     @contextlib.contextmanager
