@@ -289,7 +289,7 @@ def on_ranks(count, *arguments, env=None):
     shared |= {"MASTER_ADDR": "127.0.0.1", **(env or {})}
     ranks = [start(*arguments, env={**shared, "RANK": n, "LOCAL_RANK": n}) for n in range(count)]
     codes, outs, errs = zip(*(rank.wait() for rank in ranks), strict=True)
-    return Result(max(codes, key=abs), "".join(outs), "".join(errs))
+    return Result(min(codes) if min(codes) < 0 else max(codes), "".join(outs), "".join(errs))
 
 
 def execute(*command, env=None, cwd=None):

@@ -105,7 +105,7 @@ def test_a_stream_of_the_users_own_may_be_closed():
 @pytest.mark.core
 def test_a_stall_ends_the_run_though_nobody_reads_its_output():
     work = functools.partial(train_with_output, "blocked", job(parallel__timeout_s=2), CHATTY)
-    assert Child(work).wait(60).code == 1
+    assert Child(work).wait(60).code == 175
 
 
 # Trackers and records
@@ -151,7 +151,7 @@ def test_an_unruly_tracker_changes_nothing_and_is_warned_about_once_a_method(cap
 def test_a_tracker_that_hangs_is_a_stall_that_names_it():
     work = functools.partial(fit, "parallel.timeout_s=2", log__to=[{"_target_": Hanging}])
     result = Child(lambda: work().step).wait()
-    assert result.code == 1 and "stalled" in result.err and ", in log" in result.err
+    assert result.code == 175 and "stalled" in result.err and ", in log" in result.err
 
 
 def test_records_that_cannot_be_written_cost_only_warnings(capsys):
@@ -224,7 +224,7 @@ def test_sigterm_ends_a_process_that_never_takes_the_next_step():
         time.sleep(600)
 
     result = Child(work).wait(60)
-    assert result.code == 1 and "had SIGTERM" in result.err and "over steps()" in result.err
+    assert result.code == 143 and "had SIGTERM" in result.err and "over steps()" in result.err
 
 
 @pytest.mark.core
@@ -268,7 +268,7 @@ def test_the_wait_for_a_rank_that_froze_while_building_is_timed():
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": harness.free_port()}
     ranks = [harness.start("train", name, env={**env, "RANK": rank}) for rank in range(2)]
     result = ranks[0].wait(60)
-    assert result.code == 1 and "rank 1 did not answer" in result.err
+    assert result.code == 175 and "rank 1 did not answer" in result.err
 
 
 def torch_settings():

@@ -274,14 +274,14 @@ def test_a_link_that_falls_silent_is_retried_and_named(bucket, comes_back):
         assert_like_a_large_run_on_a_disk(bucket)
     else:
         result = child.wait()
-        assert result.code == 1 and re.search("was not saved: .* no byte has moved", result.err)
+        assert result.code == 175 and re.search("was not saved: .* no byte has moved", result.err)
 
 
 @ONLY_S3
 def test_an_upload_that_has_stopped_is_a_stall(bucket):
     bucket.cut_at, bucket.hangs = b"rank-00000-00020", True
     result = train(bucket, *LARGE, "parallel.timeout_s=2").wait()
-    assert result.code == 1 and "waiting for a checkpoint to be written" in result.err
+    assert result.code == 175 and "waiting for a checkpoint to be written" in result.err
 
 
 @ONLY_S3

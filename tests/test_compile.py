@@ -1,6 +1,7 @@
 """train.compile: step replay on XLA, and torch.compile elsewhere. These count, and never time."""
 
 import copy
+import importlib
 import itertools
 import os
 import random
@@ -117,10 +118,8 @@ def test_replay_equals_tracing_and_resumes_exactly(case):
         return traced
 
     env = {"CPU_NUM_DEVICES": devices, **(AS_USERS_COMPILE if case == "adamw-batchnorm" else {})}
-    # Three steps warm up, and the last is a check. Without accumulation step 1 does not count,
-    # because its graph also makes the optimizer's state.
-    warm_up = [1, 2, 3] if "train__accumulate" in changes else [1, 2, 3, 4]
-    assert isolated(train, env=env) == [*warm_up, 12]
+    # Three steps warm up, and the last is a check. With dampening, SGD's first step is another.
+    assert isolated(train, env=env) == ([1, 2, 3, 4, 12] if case == "spmd" else [1, 2, 3, 12])
     error = 2e-3 if "bf16" in case else 2e-5
     assert_same(tpuloop.load("straight"), tpuloop.load("traced"), rtol=error, atol=error)
     for row, traced in zip(rows("straight"), rows("traced"), strict=True):
@@ -253,7 +252,7 @@ def test_a_step_that_cannot_be_replayed_is_traced_with_one_line_saying_why():
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize(("steps", "doubt"), [(99, "5 to 35"), (20, "5 to 19")])
+@pytest.mark.parametrize(("steps", "doubt"), [(99, "4 to 34"), (20, "4 to 19")])
 def test_a_graph_that_has_gone_stale_stops_the_run_and_names_the_steps(steps, doubt, monkeypatch):
     monkeypatch.setenv("SCALE", "2")  # where replay cannot see it
 
@@ -337,10 +336,10 @@ def test_on_the_cpu_it_means_torch_compile_with_a_cache_that_lasts():
     def relaunch():
         values = config(engine=None, data__eval=None, train__compile_cache="cache")
         Compiled(values, "run_dir=again", "train.compile=true").fit()
-        return torch._dynamo.utils.counters["inductor"]
+        return dict(importlib.import_module("torch._dynamo.utils").counters["inductor"])
 
     counts = isolated(relaunch)
-    assert counts["fxgraph_cache_hit"] and not counts["fxgraph_cache_miss"]
+    assert counts["fxgraph_cache_hit"] and "fxgraph_cache_miss" not in counts
     assert_same_run("straight", "again")
 
 

@@ -41,6 +41,7 @@ class Mixed(jobs.Job):
         {"_target_": "torch.optim.SGD", "momentum": 0.9},
         {"_target_": "torch.optim.Adafactor"},
         {"_target_": "torch.optim.NAdam"},
+        {"_target_": "torch.optim.Adagrad"},
     ],
 )
 def test_the_bytes_are_those_that_the_run_then_holds(optimizer, capsys):

@@ -294,7 +294,7 @@ def test_a_predict_that_stalls_is_timed():
         engine.predict(jobs.Points(3), lambda _: time.sleep(200))
 
     result = Child(score).wait()
-    assert result.code == 1 and "rank 0, in an eval" in result.err
+    assert result.code == 175 and "rank 0, in an eval" in result.err
 
 
 def test_resume_from_inside_the_same_run_points_to_rewind(capsys):

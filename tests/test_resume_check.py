@@ -99,7 +99,7 @@ def test_another_batch_on_any_rank_is_named_and_the_run_goes_on(ranks, workers):
 def test_a_next_batch_that_fails_or_hangs_costs_no_checkpoint(text):
     Path("shift").write_text(text)
     result = cli("train", job(**FROM_FILE, checkpoint__every_steps=4, parallel__timeout_s=7))
-    assert result.code == 1 and saved_steps() == [4]
+    assert result.code == (175 if text == "hang" else 1) and saved_steps() == [4]
     assert ("stalled" if text == "hang" else "the dataset raised at index 39") in result.err
     Path("shift").write_text("0")
     assert cli("train", "job.yaml").ok().err == ""

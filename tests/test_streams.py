@@ -204,7 +204,7 @@ class Stuck(Stateless):
 def test_a_first_sample_that_never_comes_is_a_stall(split, workers):
     changes = {f"data__{split}": {"_target_": "test_streams.Stuck"}, "data__workers": workers}
     result = cli("train", job(train__steps=1, parallel__timeout_s=2, **changes))
-    assert result.code == 1 and "the run stalled" in result.err
+    assert result.code == 175 and "the run stalled" in result.err
 
 
 class Slow(Stateless):

@@ -1,6 +1,5 @@
 """What a run keeps on each chip, whether that fits, and what to change if it does not."""
 
-import collections
 import contextlib
 import functools
 import inspect
@@ -69,14 +68,15 @@ def footprint(state: State, shard: Shard) -> Footprint:
         return math.prod(shard(tensor)) * tensor.element_size()
 
     weights = {t for module in state.modules() for t in (*module.parameters(), *module.buffers())}
-    trained, moments, uncounted = set(), 0, []
+    trained, moments, uncounted = set[Tensor](), 0, []
     for optimizer in state.optimizers.values():
         sizes = []
         for group in optimizer.param_groups:
             probe = functools.cache(functools.partial(_probe, optimizer, group))
-            for parameter in (each for each in group["params"] if each.requires_grad):
-                trained.add(parameter)
-                sizes.append(_scaled(probe(parameter.dim(), parameter.dtype), shard(parameter)))
+            trained |= {each for each in group["params"] if each.requires_grad}
+            for parameter in group["params"]:
+                if parameter.requires_grad or optimizer.state.get(parameter):  # as Adagrad has
+                    sizes.append(_scaled(probe(parameter.dim(), parameter.dtype), shard(parameter)))
         moments += sum(filter(None, sizes))
         uncounted += [type(optimizer).__name__] * (None in sizes)
     trained |= {each for each in state.model.parameters() if each.requires_grad}
@@ -92,14 +92,13 @@ def _probe(
     """
     kind = type(optimizer)
     if kind.__module__.startswith(("torch.optim", "transformers.")):
-        with contextlib.suppress(RuntimeError), torch.no_grad():  # it may need sparse gradients
+        with contextlib.suppress(Exception), torch.no_grad():  # it may need sparse gradients, say
             parameter = nn.Parameter(torch.ones([*range(2, dims + 2)], dtype=dtype, device="cpu"))
             parameter.grad = torch.ones_like(parameter)
             settings = group | {key: False for key in _KERNEL_CHOICES if key in group}
             settings |= {"params": [parameter], "lr": group["lr"] and 1e-3}
-            tiny = object.__new__(kind)
-            vars(tiny).update(vars(optimizer), param_groups=[settings])
-            tiny.state = collections.defaultdict(dict)
+            tiny = kind([parameter])  # type: ignore[call-arg]
+            tiny.param_groups[0].update(settings)
             inspect.unwrap(kind.step)(tiny)  # without the hooks
             values = tiny.state[parameter].items()  # of which the counters stay on the host
             return [
@@ -129,9 +128,8 @@ def check_fit(config: Config, state: State, backend: Backend) -> str:
             )
 
     backend.group.all_or_none(check)
-    return (
-        f"Memory on each chip{f', of {in_bytes(limit)}' if limit else ''}: {held}, plus activations"
-    )
+    of_limit = f", of {in_bytes(limit)}" if limit else ""
+    return f"Memory on each chip{of_limit}: {held}, plus activations"
 
 
 def check_disk(config: Config, state: State, folder: RunFolder) -> None:
@@ -156,9 +154,8 @@ def explain(error: Exception, config: Config, state: State, backend: Backend, ph
     """If an error means that memory has run out, raise one that says what to try."""
     kinds = RuntimeError, ValueError  # torch_xla raises both
     texts = [str(each) for each in causes(error) if isinstance(each, kinds)]
-    if isinstance(error, OutOfMemory) or not (
-        said := next(filter(_SIGNS.search, "\n".join(texts).splitlines()), None)
-    ):
+    said = next(filter(_SIGNS.search, "\n".join(texts).splitlines()), None)
+    if said is None or isinstance(error, OutOfMemory):
         return
     cures = list(_spread(config, backend))
     if phase is Phase.EVAL:
