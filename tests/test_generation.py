@@ -37,7 +37,7 @@ def opened(name):
 
         return torch.device(name), private.compiles
     if name == "tpu":
-        from tpuloop.backends.xla.private import compiles
+        from tpuloop.backends.torchtpu.device import compiles
 
         torch.set_float32_matmul_precision("highest")
         return torch.device(name), compiles

@@ -263,7 +263,7 @@ def test_all_chips_stop_together_for_a_signal_a_failure_and_a_stall():
     failed = cli("train", name, env=tpu_host(2, FAULT="raise step 5 1"))
     assert failed.code == 1 and failed.err.count("Error: the hook broke") == 1
     stalled = cli("train", name, "parallel.timeout_s=15", env=tpu_host(2, FAULT="pause step 5 1"))
-    assert stalled.code == 1 and "_pause" in stalled.err and saved_steps() == [3]
+    assert stalled.code == 175 and "_pause" in stalled.err and saved_steps() == [3]
 
 
 def test_a_pod_of_two_hosts_trains_as_one_run():
