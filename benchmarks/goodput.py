@@ -29,6 +29,7 @@ class Launch(NamedTuple):
     began: float
     imported: float
     ends: dict[int, float]  # of its steps
+    digests: dict[int, str]  # of one layer, after each step
     ended: float
     status: int
 
@@ -37,9 +38,10 @@ class Launch(NamedTuple):
 
 
 def lives(seed, count):
-    """The seconds from each launch to its kill."""
+    """The seconds from each launch to its kill: one from each equal part of 30 to 90."""
     generator = random.Random(seed)
-    return [generator.uniform(30, 90) for _ in range(count)]
+    parts = generator.sample(range(count), count)
+    return [30 + 60 * (part + generator.random()) / count for part in parts]
 
 
 def launch(name, folder, interval, steps, life=None):
@@ -55,10 +57,10 @@ def launch(name, folder, interval, steps, life=None):
     except subprocess.TimeoutExpired:
         process.kill()
     ended, status = time.monotonic(), process.wait()
-    lines = (folder / "events").read_text().splitlines()
-    events = {event: float(when) for when, event in map(str.split, lines)}
-    imported = events.pop("imported", ended)
-    return Launch(began, imported, {int(k): v for k, v in events.items()}, ended, status)
+    events = [line.split() for line in (folder / "events").read_text().splitlines()]
+    ends = {int(step): float(when) for step, when, _ in events[1:]}
+    digests = {int(step): digest for step, _, digest in events[1:]}
+    return Launch(began, float(events[0][1]) if events else ended, ends, digests, ended, status)
 
 
 def save_seconds(run, interval, last=math.inf):
@@ -123,21 +125,31 @@ def through_kills(name, folder):
         lost["saves"] += last_save_s
         lost["repeated steps"] += run.ended - run.ends.get(kept_step, first_began) - last_save_s
         kept_step = min(run.ends, default=kept_step + 1) - 1
+    starts = [min(run.ends) for run in runs if run.ends]
+    digests = {step: digest for run in runs for step, digest in run.digests.items()}
     wall_s = sum(run.ended - run.began for run in runs[:-1])
     weights = (folder / "weights").read_text()
     shutil.rmtree(folder)
     return {"interval": interval, "steps": steps, "repairs": repairs, "weights": weights} | {
         "wall_s": wall_s,
         "lost": lost,
+        "resumed": next((step, digests[step]) for step in starts if step > 1),
     }
 
 
-def straight(name, folder, steps):
-    shutil.rmtree(folder, ignore_errors=True)
-    assert launch(name, folder, ENDLESS, steps).status == 0, (folder / "output").read_text()
-    weights = (folder / "weights").read_text()
-    shutil.rmtree(folder)
-    return weights
+def straight(name, folder, killed):
+    """Whether it has the killed run's weights. Those that part at the first resume stay apart."""
+
+    def run_to(steps):
+        shutil.rmtree(folder, ignore_errors=True)
+        run = launch(name, folder, ENDLESS, steps)
+        assert run.status == 0, (folder / "output").read_text()
+        weights = (folder / "weights").read_text()
+        shutil.rmtree(folder)
+        return run.digests[steps], weights
+
+    step, digest = killed["resumed"]
+    return run_to(step)[0] == digest and run_to(killed["steps"])[1] == killed["weights"]
 
 
 def measure():
@@ -151,15 +163,15 @@ def measure():
 
     killed = {name: once(through_kills, name) for name in TRAINERS}
     with concurrent.futures.ThreadPoolExecutor(2) as pool:  # these are not timed
-        ends = pool.map(lambda name: once(straight, name, killed[name]["steps"]), TRAINERS)
+        ends = pool.map(lambda name: once(straight, name, killed[name]), TRAINERS)
 
     columns = "trainer", "saves every", "goodput", *LOSSES, "repairs", "straight run's weights"
     print(f"\nSeconds lost to each of {KILLS} kills:\n| {' | '.join(columns)} |")
     print(*itertools.repeat("|", len(columns) + 1), sep="---")
-    for (name, run), weights in zip(killed.items(), ends, strict=True):
+    for (name, run), is_equal in zip(killed.items(), ends, strict=True):
         cells = [name, run["interval"], f"{1 - sum(run['lost'].values()) / run['wall_s']:.1%}"]
         cells += [f"{seconds / KILLS:.2f}" for seconds in run["lost"].values()]
-        cells += [run["repairs"], "yes" if weights == run["weights"] else "no"]
+        cells += [run["repairs"], "yes" if is_equal else "no"]
         print(f"| {' | '.join(map(str, cells))} |")
 
     lost = {

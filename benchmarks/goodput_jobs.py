@@ -38,9 +38,17 @@ def build_data():
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def note(event):
+def digest(*parameters):
+    total = xxhash.xxh3_64()
+    for parameter in parameters:
+        total.update(parameter.detach().numpy())
+    return total.hexdigest()
+
+
+def note(event, model=None):
+    """With the digest of one small layer, which takes no time."""
     with Path(folder, "events").open("a") as file:
-        print(time.monotonic(), event, file=file)
+        print(event, time.monotonic(), model and digest(model.model.norm.weight), file=file)
 
 
 def tpuloop():
@@ -48,7 +56,7 @@ def tpuloop():
 
     class Job(tpuloop.Engine):
         def after_step(self):
-            note(self.state.step)
+            note(self.state.step, self.state.model)
 
     config = {
         "run_dir": f"{folder}/run",
@@ -67,8 +75,8 @@ def trainer():
     from transformers.trainer_utils import get_last_checkpoint
 
     class Noting(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **_):
-            note(state.global_step)
+        def on_step_end(self, args, state, control, model, **_):
+            note(state.global_step, model)
 
     arguments = transformers.TrainingArguments(
         f"{folder}/run",
@@ -107,8 +115,8 @@ def lightning():
             return torch.optim.AdamW(self.parameters(), LR)
 
     class Noting(lightning.Callback):  # which runs before the checkpoint's callback
-        def on_train_batch_end(self, trainer, *_):
-            note(trainer.global_step)
+        def on_train_batch_end(self, trainer, module, *_):
+            note(trainer.global_step, module.model)
 
     lightning.seed_everything(0)
     saver = ModelCheckpoint(f"{folder}/run", "{step:08}", every_n_train_steps=interval)
@@ -137,7 +145,7 @@ def hand_written():
             model(**batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            note(step := step + 1)
+            note(step := step + 1, model)
             if step % interval == 0:
                 parts = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
                 torch.save({**parts, "step": step}, path.with_suffix(".tmp"))
@@ -152,7 +160,4 @@ if __name__ == "__main__":
         importlib.import_module(module)
     Path(folder, "run").mkdir(exist_ok=True)
     note("imported")
-    digest = xxhash.xxh3_64()
-    for parameter in globals()[name]().parameters():
-        digest.update(parameter.detach().numpy())
-    Path(folder, "weights").write_text(digest.hexdigest())
+    Path(folder, "weights").write_text(digest(*globals()[name]().parameters()))
