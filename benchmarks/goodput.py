@@ -38,10 +38,10 @@ class Launch(NamedTuple):
 
 
 def lives(seed, count):
-    """The seconds from each launch to its kill: one from each equal part of 30 to 90."""
+    """The seconds from each launch to its kill: one from each equal part of 30 to 80."""
     generator = random.Random(seed)
     parts = generator.sample(range(count), count)
-    return [30 + 60 * (part + generator.random()) / count for part in parts]
+    return [30 + 50 * (part + generator.random()) / count for part in parts]
 
 
 def launch(name, folder, interval, steps, life=None):

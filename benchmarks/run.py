@@ -8,6 +8,7 @@ import tempfile
 PARTS = (  # all but goodput, which takes hours
     "steps",
     "usual",
+    "step_profile",
     "torchtpu",
     "checkpoints",
     "scale",
