@@ -74,6 +74,12 @@ def cold_load(load, path):
     return timed(lambda: dict(load(path)))
 
 
+def fill(mb):
+    """What any load needs: as much fresh memory, written once."""
+    time.sleep(4)
+    return timed(lambda: [torch.ones(10**6) for _ in range(mb // 4)])
+
+
 def save_and_load(folder, mb, rounds):
     """Seconds in each round, for tpuloop and for torch."""
     engine, plain = heavy(folder, mb), Path(folder, "plain.pt")
@@ -89,6 +95,7 @@ def save_and_load(folder, mb, rounds):
         took["torch_cpu"] = time.process_time() - began
         took["load"] = apart(cold_load, tpuloop.load, saver.latest)
         took["torch_load"] = apart(cold_load, torch.load, plain)
+        took["fill"] = apart(fill, mb)
         plain.unlink()
         shutil.rmtree(saver.latest)
         os.sync()
@@ -185,16 +192,11 @@ def measure():
 
     with scratch() as folder:
         large = apart(save_and_load, folder, 3000, 3)
-    for name, peer in (("commit", "fsync"), ("load", "torch_load")):
-        for each, label in ((name, name), (peer, f"torch's {name}")):
-            growth = statistics.median(large[each]) / statistics.median(times[each]) / 10
-            yield (
-                f"{label}, time a byte at 3 GB",
-                "at 300 MB",
-                growth,
-                "<=",
-                1.2 if each == "load" else None,
-            )
+    labels = {"fsync": "torch's commit", "torch_load": "torch's load", "fill": "filling memory"}
+    for name in ("commit", "load", *labels):
+        growth = statistics.median(large[name]) / statistics.median(times[name]) / 10
+        what = f"{labels.get(name, name)}, time a byte at 3 GB"
+        yield what, "at 300 MB", growth, "<=", 1.2 if name == "load" else None
     for mb in (300, 3000):
         with scratch() as folder:
             for action in ("saving", "loading"):

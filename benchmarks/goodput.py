@@ -1,6 +1,6 @@
 """The share of wall time that goes to steps which are kept, while SIGKILL comes once a minute.
 
-It takes about three hours. With GOODPUT_DIR, a later call keeps the results that are there already.
+It takes hours. With GOODPUT_DIR, a later call keeps the results that are there already.
 GOODPUT_KILLS shortens it, for a trial.
 """
 

@@ -293,7 +293,7 @@ def _gathered(dataset: Any, indices: list[int]) -> tuple[Tensor, ...]:
             dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
         if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
             return ()
-        rows = torch.tensor(indices, device="cpu")
+        rows = torch.from_numpy(np.array(indices))  # quicker than torch.tensor
         return tuple([tensor.index_select(0, rows) for tensor in dataset.tensors])
     except (LookupError, TypeError, ValueError, RuntimeError):  # the slow way names the sample
         return ()
