@@ -13,7 +13,9 @@ from harness import assert_same_run, fit, isolated, tpu_host
 
 import tpuloop
 from tpuloop.backends import compile_cache
+from tpuloop.backends.base import compile_in_place
 from tpuloop.backends.compile_cache import CompileCache
+from tpuloop.state import State
 
 
 def launch(location, made=(), job="job"):
@@ -28,12 +30,13 @@ def launch(location, made=(), job="job"):
     return found
 
 
-def test_only_whole_entries_are_used_and_damaged_ones_are_replaced():
+def test_only_whole_entries_are_used_and_damaged_ones_are_replaced(capsys):
     launch("cache", ["a", "b", "c", "half.tmp"])
     cut, changed, _ = sorted(Path("cache").glob("*/*"), key=Path.read_bytes)
     cut.write_bytes(cut.read_bytes()[:-1])
     changed.write_bytes(changed.read_bytes()[:-1] + b"?")
     assert launch("cache", ["a", "b"]) == {"c": "c" * 100}
+    assert capsys.readouterr().out.count("has incomplete entries") == 1
     assert launch("cache") == {name: name * 100 for name in "abc"}
     assert launch("cache", job="another") == {}
 
@@ -88,3 +91,15 @@ def test_by_default_a_later_launch_compiles_nothing_on_torchtpu(tmp_path):
     first, second = (isolated(compiled_anew, name, env=env) for name in "ab")
     assert first > 10 and second == 0
     assert_same_run("a", "b")
+
+
+@pytest.mark.parametrize(("rules", "graphs"), [(1, 0), (2, 1)])
+def test_a_sequential_is_compiled_unless_its_run_began_without_that(rules, graphs):
+    def count():
+        model, state, found = torch.nn.Sequential(torch.nn.Linear(2, 2)), State(), []
+        state.rules = rules
+        compile_in_place(model, state, backend=lambda graph, _: found.append(graph) or graph)
+        model(torch.ones(2))
+        return len(found)
+
+    assert isolated(count) == graphs

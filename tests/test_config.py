@@ -37,6 +37,7 @@ def read(text, *overrides, encoding="utf-8"):
         ("train.accumulate=3", "Use 6 or 9."),
         ("train.precision=fp16", "needs CUDA"),
         ("device=npu", "should be auto, tpu, xla"),
+        ("train.compile_cache=false", "train.compile_cache should be auto, a folder, a bucket, or"),
         ("train.compile=maybe", "train.compile should be true, false or auto, not 'maybe'"),
         ("parallel.processes=all", "parallel.processes should be auto, or a whole number"),
         ("parallel.processes=0", "parallel.processes should be auto, or a whole number"),

@@ -2,7 +2,10 @@
 
 import argparse
 import collections
+import contextlib
+import copy
 import importlib
+import io
 import os
 import resource
 import shutil
@@ -477,3 +480,51 @@ def test_a_resume_takes_no_weight_from_init_from_that_it_would_overwrite(frozen,
     fit(init_from="first.pt", **changes)
     assert set(read) == (set() if frozen else {(9, 6), (9,)})
     assert_same_run("straight", "run")
+
+
+class ReadsWeights(tpuloop.Engine):
+    def setup(self):
+        model, way = self.state.model, self.config.params["way"]
+        self.scale, self.reference = 1.0, None
+        self.sizes = [p.requires_grad_().numel() + len(p.shape) for p in model.parameters()]
+        if way == "number":
+            self.scale = model.head.weight.norm().item()
+        elif way == "ignored":
+            self.reference = copy.deepcopy(model).requires_grad_(False)
+            self.state.ignore("reference")
+
+    def loss(self, batch):
+        return super().loss(batch) * (
+            self.reference.head.weight.norm() if self.reference else self.scale
+        )
+
+
+@pytest.mark.parametrize(
+    ("way", "device", "meta"),
+    [
+        ("number", "cpu", False),
+        ("ignored", "cpu", False),
+        ("ignored", "cpu", True),
+        ("shapes", "cpu", True),
+        pytest.param("ignored", "xla", False, marks=pytest.mark.xla),
+    ],
+)
+def test_setup_finds_the_weights_of_init_from_at_every_launch(way, device, meta):
+    torch.save(jobs.Net().state_dict(), "first.pt")
+    changes = {"model": {"_target_": "jobs.Net", "_meta_": meta}, "scheduler": None}
+    settings = config(engine=None, init_from="first.pt", device=device, **changes)
+
+    def train(*overrides):
+        ReadsWeights(settings, f"params.way={way}", *overrides).fit()
+
+    def launches(_):
+        train("run_dir=straight")
+        for steps in (3, 6, 12):
+            train(f"train.steps={steps}")
+        assert_same_run("straight", "run")
+        os.remove("first.pt")
+        with contextlib.redirect_stderr(io.StringIO()) as warnings:
+            train("train.steps=13")
+        assert ("first.pt is missing" in warnings.getvalue()) == (way != "shapes")
+
+    on(device, launches)

@@ -20,7 +20,7 @@ Finish = Literal["length", "request", "patience"]
 
 ENDLESS = 2**53  # the length of a run that only its stream's last epoch will end
 # A run keeps the rules that it began with, so that it goes on bit for bit. From 2 on, frozen parts
-# keep their eval mode, and large layers in a list are sharded one by one.
+# keep their eval mode, large layers in a list are sharded one by one, and a Sequential is compiled.
 RULES = 2
 ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed is saved
 STREAM = "data.train"  # the name under which a stream's position is tracked
@@ -107,6 +107,7 @@ class State:
         self.groups: dict[str, list[list[Any]]] = {}  # optimizers' parameters, by name
         self.first_values: dict[str, dict[str, str]] = {}  # checksums of buffers and the like
         self.checksums: dict[str, str] = {}  # of the model's weights, if some may be left out
+        self.setup_reads_weights = False  # those of init_from, which a resume then loads again
         self.awaits_weights = False  # built on meta, so a restore has nothing to spoil
         self.weights_are_overwritten = False  # a restore has begun to write over them
         self._building = False

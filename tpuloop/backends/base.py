@@ -110,8 +110,7 @@ class Device:
 
     def compile(self, stepper: Any, state: State) -> Any:
         """Carry out `train.compile`. Returns what takes the place of `Stepper.run`."""
-        # In place, so it stays the user's module. Static shapes keep kernels equal after a resume.
-        state.model.compile(dynamic=False)
+        compile_in_place(state.model, state, dynamic=False)  # or a resume's kernels would differ
         say("torch.compile will compile the model in the first steps.")
         return stepper
 
@@ -298,6 +297,17 @@ class Layout:
     def assemble(self, parts: list[Tensor], shape: Sequence[int], like: Any) -> Tensor:
         """The device tensor that those parts belong to."""
         return parts[0].to(self.device.torch_device)
+
+
+def compile_in_place(module: Any, state: State, **options: Any) -> None:
+    """So that it stays the user's module."""
+    if state.rules > 1 and type(module).forward.__module__.startswith("torch.nn."):
+        # Dynamo never starts in torch's own code, such as a Sequential's.
+        module._compiled_call_impl = torch.compile(
+            lambda *args, **kwargs: module._call_impl(*args, **kwargs), **options
+        )
+    else:
+        module.compile(**options)
 
 
 def split_dim(shape: Sequence[int], chips: int) -> int | None:

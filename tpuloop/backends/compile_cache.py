@@ -20,7 +20,7 @@ from tpuloop.backends.base import SCRATCH
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.run_folder import open_storage
 from tpuloop.checkpoint.storage import StorageError
-from tpuloop.process import cache_home, warn
+from tpuloop.process import cache_home, say_once, warn
 
 MOST_BYTES = 5 * 2**30  # of the cache that `auto` stands for
 _RETRY_S = 10  # compiling again is quicker than waiting out an outage
@@ -76,6 +76,7 @@ class CompileCache:
             self._storage.read_into(f"{self._job}/{name}", 0, memoryview(entry))
         path, _, data = entry.partition(b"\0")
         if name != _name(entry) or path.startswith(b"/") or b".." in path.split(b"/"):
+            say_once("The compile cache has incomplete entries, which will be compiled again.")
             with contextlib.suppress(StorageError):  # so that a good one can take its place
                 self._storage.remove(f"{self._job}/{name}")
             return

@@ -54,6 +54,12 @@ def _switch_or_auto(value: Any) -> Any:
     return value
 
 
+def _not_a_switch(value: Any) -> Any:
+    if str(value).lower() in ("true", "false", "on", "off", "yes", "no", "none"):
+        raise ValueError(f"should be auto, a folder, a bucket, or null for no cache, not {value!r}")
+    return value
+
+
 def _switch_or_names(value: Any) -> Any:
     names = [value] if isinstance(value, str) else value
     is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
@@ -130,7 +136,7 @@ class Train(Section):
     clip_norm: Positive | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = False
-    compile_cache: Location | None = "auto"
+    compile_cache: Annotated[Location | None, BeforeValidator(_not_a_switch)] = "auto"
     deterministic: Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)] = "auto"
     skip: Literal["nonfinite", "spikes"] | None = None
     recompute: Annotated[bool | list[str], BeforeValidator(_switch_or_names)] = False

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
@@ -28,8 +28,8 @@ from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
-from tpuloop.errors import ConfigError, some
-from tpuloop.process import say, warn_once
+from tpuloop.errors import ConfigError, Error, some
+from tpuloop.process import NO_CONTEXT, say, warn_once
 from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
 from tpuloop.training.evaluate import eval_mode
@@ -145,6 +145,10 @@ class Builder:
             # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
             wanted = about["frozen"] if about and not overrides(self._engine, "setup") else None
             offered = init_from(model, config, saved is None, wanted)
+        elif (
+            about and about.get("read by setup") and (again := self._load_again(model)) is not None
+        ):
+            offered = again
         elif config.init_from and saved and _hf_support(model):
             from tpuloop.hf.configs import recall_configs
 
@@ -159,14 +163,29 @@ class Builder:
         from tpuloop.weights.meta import Filler
 
         # setup() may copy the weights, and then must find them as any other model's would be.
-        zeros_will_do = all_is_saved and bool(
-            config.init_from or not overrides(self._engine, "setup")
-        )
+        is_unread = not offered if config.init_from else not overrides(self._engine, "setup")
+        zeros_will_do = all_is_saved and is_unread
         seed = functools.partial(self._backend.seed, Purpose.INITIALIZE)
         filler = Filler(model, offered, seed, zeros_will_do)
         values = filler.fill(state.checksums if needs_sums and not all_is_saved else None)
         self._backend.layout.place_and_fill(model, values, self._engine.place)
         state.awaits_weights = all_is_saved
+
+    def _load_again(self, model: nn.Module) -> dict[str, Tensor] | None:
+        """For a setup() that reads the weights. None if it must do without them."""
+        from tpuloop.weights.init_from import init_from
+
+        try:
+            if self._config.init_from:
+                return init_from(model, self._config, is_new=False, wanted=None)
+            why = "init_from is no longer set"
+        except Error as error:
+            why = str(error)
+        warn_once(
+            "setup() reads the model's weights, and now finds others than the first launch did. "
+            f"Its tensors are restored, but not its numbers, or what it ignores: {why}"
+        )
+        return None
 
     def optimizer(self) -> None:
         state, engine = self._state, self._engine
@@ -180,9 +199,15 @@ class Builder:
         _check_scheduler(state.scheduler, self._config.eval)
 
     def setup(self) -> None:
+        reads = None
+        if self._config.init_from and overrides(self._engine, "setup"):
+            from tpuloop.weights.reads import WeightReads
+
+            reads = WeightReads(self._state.model)
         self._backend.seed(Purpose.SETUP)
-        with self._modes.recording():
+        with self._modes.recording(), reads or NO_CONTEXT:
             self._engine.setup()
+        self._state.setup_reads_weights = bool(reads and reads.seen)
 
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""

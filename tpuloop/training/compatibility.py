@@ -169,7 +169,10 @@ def _module_problems(checkpoint: Checkpoint, state: State, name: str) -> Iterato
     saved = checkpoint.outline(checkpoint.manifest.entries[name].trees[0])
     frozen = checkpoint.about(name).get("frozen", {})
     if other := [key for key, checksum in frozen.items() if state.checksums.get(key) != checksum]:
-        yield f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}"
+        yield (
+            f"the frozen weights, which checkpoint.frozen left out, now differ: {some(other)}. "
+            "They must be built, and read from init_from, as in the first launch"
+        )
     current = {k: v for k, v in state_of(state.entries()[name]).items() if k not in frozen}
     if missing := [key for key in current if key not in saved]:
         yield f"{name} now has {some(missing)}, which the checkpoint lacks"

@@ -71,8 +71,9 @@ def _read_folder(storage: Storage) -> Values:
                 raise ConfigError(f"init_from: {storage.url(index)} names files that are not there")
             return [value for shard in sorted(shards) for value in _read_file(storage, shard)]
     raise NoWeights(
-        f"init_from: {storage.root} is not a weight file, a tpuloop run with a checkpoint, or a "
-        f"folder with {' or '.join(_WEIGHT_FILES)}. A model on the hub is named hf://org/name."
+        f"init_from: {storage.root} is missing, or is not a weight file, a tpuloop run with a "
+        f"checkpoint, or a folder with {' or '.join(_WEIGHT_FILES)}. A model on the hub is named "
+        "hf://org/name."
     )
 
 

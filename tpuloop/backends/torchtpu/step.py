@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tpuloop.backends.base import compile_in_place
 from tpuloop.backends.optimizers import Operand, OptimizerStep, unsupported, update_all
 from tpuloop.errors import Error
 from tpuloop.process import say, say_once
@@ -35,7 +36,7 @@ class CompiledUpdate:
         if why := _why_not_the_loss(stepper, state):
             say(f"train.compile: the model is compiled, but not the loss, because {why}.")
             for module in state.placed:
-                module.compile(**_OPTIONS)
+                compile_in_place(module, state, **_OPTIONS)
         else:
             self._loss = torch.compile(lambda batch: stepper.engine.loss(batch), **_OPTIONS)
 
