@@ -495,7 +495,7 @@ class UntrackedTeacher(Teacher):
 
 
 class Reference(UntrackedTeacher):
-    """A copy of the weights of init_from, which a resume does not load again."""
+    """A copy of the weights of init_from."""
 
     ways = ("copy",)
     needs = "own_loss", "init_from"
