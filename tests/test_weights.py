@@ -489,8 +489,9 @@ class ReadsWeights(tpuloop.Engine):
         self.sizes = [p.requires_grad_().numel() + len(p.shape) for p in model.parameters()]
         if way == "number":
             self.scale = model.head.weight.norm().item()
-        elif way == "ignored":
+        elif way != "shapes":
             self.reference = copy.deepcopy(model).requires_grad_(False)
+        if way in ("ignored", "shapes"):
             self.state.ignore("reference")
 
     def loss(self, batch):
@@ -506,6 +507,7 @@ class ReadsWeights(tpuloop.Engine):
         ("ignored", "cpu", False),
         ("ignored", "cpu", True),
         ("shapes", "cpu", True),
+        ("saved", "cpu", True),
         pytest.param("ignored", "xla", False, marks=pytest.mark.xla),
     ],
 )
@@ -525,6 +527,6 @@ def test_setup_finds_the_weights_of_init_from_at_every_launch(way, device, meta)
         os.remove("first.pt")
         with contextlib.redirect_stderr(io.StringIO()) as warnings:
             train("train.steps=13")
-        assert ("first.pt is missing" in warnings.getvalue()) == (way != "shapes")
+        assert ("first.pt is missing" in warnings.getvalue()) == (way in ("number", "ignored"))
 
     on(device, launches)

@@ -107,7 +107,7 @@ class State:
         self.groups: dict[str, list[list[Any]]] = {}  # optimizers' parameters, by name
         self.first_values: dict[str, dict[str, str]] = {}  # checksums of buffers and the like
         self.checksums: dict[str, str] = {}  # of the model's weights, if some may be left out
-        self.setup_reads_weights = False  # those of init_from, which a resume then loads again
+        self.setup_needs_weights = False  # those of init_from, which a resume then loads again
         self.awaits_weights = False  # built on meta, so a restore has nothing to spoil
         self.weights_are_overwritten = False  # a restore has begun to write over them
         self._building = False

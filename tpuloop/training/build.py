@@ -145,9 +145,7 @@ class Builder:
             # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
             wanted = about["frozen"] if about and not overrides(self._engine, "setup") else None
             offered = init_from(model, config, saved is None, wanted)
-        elif (
-            about and about.get("read by setup") and (again := self._load_again(model)) is not None
-        ):
+        elif about and about.get("for setup") and (again := self._load_again(model)) is not None:
             offered = again
         elif config.init_from and saved and _hf_support(model):
             from tpuloop.hf.configs import recall_configs
@@ -207,7 +205,8 @@ class Builder:
         self._backend.seed(Purpose.SETUP)
         with self._modes.recording(), reads or NO_CONTEXT:
             self._engine.setup()
-        self._state.setup_reads_weights = bool(reads and reads.seen)
+        if reads and reads.seen:  # a resume restores setup's tensors, unless they are ignored
+            self._state.setup_needs_weights = reads.made_numbers or bool(self._state.ignored)
 
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""

@@ -74,8 +74,8 @@ def items(state: State, device_type: str, with_frozen: bool) -> dict[str, Item]:
                 about["built groups"] = state.groups[name]
         if isinstance(obj, WarmupDecay):
             about["rates"] = obj.get_lr()  # the optimizer has others if a hook has set them
-        if name == "model" and state.setup_reads_weights:
-            about["read by setup"] = True
+        if name == "model" and state.setup_needs_weights:
+            about["for setup"] = True
         if name == "model" and not with_frozen:
             about["frozen"] = {
                 key: state.checksums[key] for key in state.unsaved_frozen if key in saved
