@@ -77,6 +77,11 @@ def test_bad_input_gets_one_message_and_touches_nothing(override, message, capsy
     assert not Path("run").exists()
 
 
+def test_the_compile_cache_may_be_null():
+    assert read(MINIMAL, "train.compile_cache=null").train.compile_cache is None
+    assert read(MINIMAL.replace("3}", "3, compile_cache: null}")).train.compile_cache is None
+
+
 def test_the_real_command_exits_2_for_a_missing_config():
     result = python("-m", "tpuloop.train", "absent.yaml")
     assert result.code == 2 and "cannot read the config absent.yaml" in result.err

@@ -55,8 +55,9 @@ def _switch_or_auto(value: Any) -> Any:
 
 
 def _not_a_switch(value: Any) -> Any:
-    if str(value).lower() in ("true", "false", "on", "off", "yes", "no", "none"):
-        raise ValueError(f"should be auto, a folder, a bucket, or null for no cache, not {value!r}")
+    switches = "true", "false", "on", "off", "yes", "no", "none"
+    if value is not None and str(value).lower() in switches:
+        raise ValueError(f"should be auto, a folder, a bucket, or null, not {value!r}")
     return value
 
 
