@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import jobs
 import pytest
 import torch
 from harness import (
@@ -63,9 +64,14 @@ def exported_loss(folder, count):
 
 def die_at_step_4():
     advance = tpuloop.State.advance
-    tpuloop.State.advance = lambda state, cursor: (
-        os.kill(os.getpid(), signal.SIGKILL) if state.step == 4 else advance(state, cursor)
-    )
+
+    def advance_or_die(state, cursor):
+        if state.step == 4:
+            jobs.finish_saving()  # or the kill could come before step 3's commit
+            os.kill(os.getpid(), signal.SIGKILL)
+        advance(state, cursor)
+
+    tpuloop.State.advance = advance_or_die
 
 
 def test_the_starter_trains_through_a_kill_to_an_adapter_that_peft_opens(device):
