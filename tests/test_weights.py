@@ -34,6 +34,7 @@ from test_damage import rewrite
 from torch import nn
 
 import tpuloop
+from tpuloop.checkpoint.storage import Outage
 from tpuloop.cli import main
 
 
@@ -530,3 +531,16 @@ def test_setup_finds_the_weights_of_init_from_at_every_launch(way, device, meta)
         assert ("first.pt is missing" in warnings.getvalue()) == (way in ("number", "ignored"))
 
     on(device, launches)
+
+
+def test_an_outage_of_init_from_stops_a_resume_whose_setup_needs_it(monkeypatch):
+    def down(*_):
+        raise Outage("the bucket does not answer")
+
+    torch.save(jobs.Net().state_dict(), "first.pt")
+    settings = config(engine=None, init_from="first.pt", scheduler=None, params={"way": "number"})
+    ReadsWeights(settings, "train.steps=3").fit()
+    monkeypatch.setattr("tpuloop.weights.files.open_storage", down)
+    with pytest.raises(Outage):
+        ReadsWeights(settings).fit()
+    assert tpuloop.load("run")["step"] == 3

@@ -28,7 +28,7 @@ from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
-from tpuloop.errors import ConfigError, Error, some
+from tpuloop.errors import ConfigError, Error, Transient, some
 from tpuloop.process import NO_CONTEXT, say, warn_once
 from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
@@ -177,6 +177,8 @@ class Builder:
             if self._config.init_from:
                 return init_from(model, self._config, is_new=False, wanted=None)
             why = "init_from is no longer set"
+        except Transient:  # a later launch will find them
+            raise
         except Error as error:
             why = str(error)
         warn_once(
