@@ -205,6 +205,7 @@ def _enter(work, env, cwd, folder):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), number)
     multiprocessing.set_start_method(None, force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest may run under nohup
     if xla := sys.modules.get("torch_xla"):  # its import had set these
         xla._setup_default_env()
         xla._setup_xla_flags()
