@@ -526,11 +526,29 @@ def test_setup_finds_the_weights_of_init_from_at_every_launch(way, device, meta)
             train(f"train.steps={steps}")
         assert_same_run("straight", "run")
         os.remove("first.pt")
-        with contextlib.redirect_stderr(io.StringIO()) as warnings:
+        if way in ("number", "ignored"):
+            with pytest.raises(tpuloop.ConfigError, match=r"(?s)first.pt is missing.*setup\(\)"):
+                train("train.steps=13")
+            assert_same_run("straight", "run")
+            with contextlib.redirect_stderr(io.StringIO()) as warnings:
+                train("train.steps=13", "init_from=null")
+            assert "has not loaded those of init_from" in warnings.getvalue()
+        else:
             train("train.steps=13")
-        assert ("first.pt is missing" in warnings.getvalue()) == (way in ("number", "ignored"))
+        assert tpuloop.load("run")["step"] == 13
 
     on(device, launches)
+
+
+def test_a_run_that_has_resumed_without_init_from_never_comes_to_need_it(capfd):
+    torch.save(jobs.Net().state_dict(), "first.pt")
+    settings = config(engine=None, init_from="first.pt", scheduler=None)
+    ReadsWeights(settings, "params.way=saved", "train.steps=3").fit()
+    os.remove("first.pt")
+    for steps in (6, 9):
+        ReadsWeights(settings, "params.way=number", f"train.steps={steps}").fit()
+    assert "has not loaded those of init_from" in capfd.readouterr().err
+    assert tpuloop.load("run")["step"] == 9
 
 
 def test_an_outage_of_init_from_stops_a_resume_whose_setup_needs_it(monkeypatch):

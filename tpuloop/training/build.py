@@ -28,7 +28,7 @@ from tpuloop.data.padding import PadCollate
 from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
-from tpuloop.errors import ConfigError, Error, Transient, some
+from tpuloop.errors import ConfigError, some
 from tpuloop.process import NO_CONTEXT, say, warn_once
 from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
@@ -139,14 +139,18 @@ class Builder:
         is_partial = bool(about and about.get("frozen"))
         all_is_saved = saved is not None and not is_partial
         needs_sums = is_partial or not config.checkpoint.frozen
+        self._is_for_setup = bool(about and about.get("for setup"))
+        self._has_first_weights = bool(
+            config.init_from and (not all_is_saved or self._is_for_setup)
+        )
         if config.init_from and not all_is_saved:
             from tpuloop.weights.init_from import init_from
 
             # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
             wanted = about["frozen"] if about and not overrides(self._engine, "setup") else None
             offered = init_from(model, config, saved is None, wanted)
-        elif about and about.get("for setup") and (again := self._load_again(model)) is not None:
-            offered = again
+        elif self._has_first_weights:
+            offered = self._load_again(model)
         elif config.init_from and saved and _hf_support(model):
             from tpuloop.hf.configs import recall_configs
 
@@ -169,23 +173,16 @@ class Builder:
         self._backend.layout.place_and_fill(model, values, self._engine.place)
         state.awaits_weights = all_is_saved
 
-    def _load_again(self, model: nn.Module) -> dict[str, Tensor] | None:
-        """For a setup() that reads the weights. None if it must do without them."""
+    def _load_again(self, model: nn.Module) -> dict[str, Tensor]:
         from tpuloop.weights.init_from import init_from
 
         try:
-            if self._config.init_from:
-                return init_from(model, self._config, is_new=False, wanted=None)
-            why = "init_from is no longer set"
-        except Transient:  # a later launch will find them
-            raise
-        except Error as error:
-            why = str(error)
-        warn_once(
-            "setup() reads the model's weights, and now finds others than the first launch did. "
-            f"Its tensors are restored, but not its numbers, or what it ignores: {why}"
-        )
-        return None
+            return init_from(model, self._config, is_new=False, wanted=None)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{error}\nThis resume needs those weights, since setup() reads them. If it makes "
+                "no number and no ignored copy from them, set init_from to null."
+            ) from None
 
     def optimizer(self) -> None:
         state, engine = self._state, self._engine
@@ -200,15 +197,21 @@ class Builder:
 
     def setup(self) -> None:
         reads = None
-        if self._config.init_from and overrides(self._engine, "setup"):
+        if (self._config.init_from or self._is_for_setup) and overrides(self._engine, "setup"):
             from tpuloop.weights.reads import WeightReads
 
             reads = WeightReads(self._state.model)
         self._backend.seed(Purpose.SETUP)
         with self._modes.recording(), reads or NO_CONTEXT:
             self._engine.setup()
-        if reads and reads.seen:  # a resume restores setup's tensors, unless they are ignored
-            self._state.setup_needs_weights = reads.made_numbers or bool(self._state.ignored)
+        # A resume restores setup's tensors, unless they are ignored.
+        if reads and reads.seen and (reads.made_numbers or self._state.ignored):
+            self._state.setup_needs_weights = self._has_first_weights
+            if not self._has_first_weights:
+                warn_once(
+                    "setup() reads the model's weights, and this resume has not loaded those of "
+                    "init_from. Its tensors are restored, but not its numbers, or what it ignores."
+                )
 
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""
