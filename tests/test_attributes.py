@@ -23,6 +23,7 @@ from harness import (
     assert_same,
     assert_same_run,
     checkpoints,
+    cli,
     config,
     isolated,
     job,
@@ -426,6 +427,23 @@ def test_what_cannot_be_stored_is_named_once_and_an_error_lists_what_was_restore
     err = on_ranks(1, "train", name).err
     assert "has no attribute 'file'" in err
     assert err.count("which restored self.is_open") == 1 and "state.ignore" in err
+
+
+class WarmsUp(jobs.Job):
+    is_warm = False
+
+    def loss(self, batch):
+        if not self.is_warm:
+            self.scale, self.is_warm = lambda loss: loss, True
+        return getattr(self, "scale", repr)(super().loss(batch))
+
+
+@pytest.mark.core
+def test_an_error_of_tpuloops_own_lists_what_was_restored_too():
+    name = job(engine="test_attributes.WarmsUp")
+    cli("train", name, "train.steps=3").ok()
+    err = cli("train", name).err
+    assert "error: a loss should be a tensor" in err and "which restored self.is_warm" in err
 
 
 @pytest.mark.core

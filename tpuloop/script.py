@@ -9,7 +9,7 @@ import time
 from typing import TYPE_CHECKING
 
 from tpuloop.config.loader import ConfigSource
-from tpuloop.errors import RUN_AGAIN, Error
+from tpuloop.errors import RUN_AGAIN, Error, describe
 from tpuloop.process import guarded_output, write_line
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def report(error: Error | KeyboardInterrupt) -> int:
         return 128 + signal.SIGINT
     if os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(5)  # rank 0 has the same to say, and then torchrun ends this one
+    status, text = describe(error)
     with guarded_output():
-        write_line(f"error: {error}", sys.stderr)
-    return error.status
+        write_line(f"error: {text}", sys.stderr)
+    return status

@@ -21,7 +21,7 @@ from tpuloop.checkpoint.slices import Box, tensor_checksum
 from tpuloop.data.feed import Step
 from tpuloop.data.seeding import Purpose, have_drawn, next_draws
 from tpuloop.engine import Engine
-from tpuloop.errors import Error
+from tpuloop.errors import Error, describe
 from tpuloop.process import die_with_parent
 from tpuloop.state import State, parameters_of
 from tpuloop.training import entries, memory
@@ -165,8 +165,9 @@ def main() -> None:
         work: Any = _measure if plan.pop("measure", 0) else _size_up if "chips" in plan else follow
         run_on_ranks(engine.config, functools.partial(work, engine, Path(notes), **plan))
     except Error as error:
-        print(error, file=sys.stderr)
-        sys.exit(error.status)
+        status, text = describe(error)
+        print(text, file=sys.stderr)
+        sys.exit(status)
 
 
 def _without_dropout(engine: Engine) -> None:
