@@ -2,14 +2,27 @@
 
 import inspect
 import json
+import os
 import re
+import signal
 import time
 from pathlib import Path
 
 import jobs
 import pytest
 import torch
-from harness import checkpoints, cli, config, fit, isolated, job, losses, rows_with_speed
+from harness import (
+    Child,
+    checkpoints,
+    cli,
+    config,
+    fit,
+    isolated,
+    job,
+    losses,
+    rows_with_speed,
+    run_command,
+)
 
 import tpuloop
 from tpuloop.cli import main
@@ -153,3 +166,17 @@ class Sleepy(jobs.Points):
 def test_a_loop_that_mostly_waits_for_data_says_so(capsys):
     fit("train.steps=40", data__train={"_target_": Sleepy})
     assert capsys.readouterr().err.count("waiting for data. Raise data.workers") == 1
+
+
+@pytest.mark.core
+def test_a_command_whose_reader_has_gone_ends_as_other_commands_do():
+    fit("train.steps=2")
+
+    def into_a_closed_pipe():
+        reader, writer = os.pipe()
+        os.dup2(writer, 1)
+        os.close(reader)
+        run_command(["inspect", "run"])
+
+    result = Child(into_a_closed_pipe).wait()
+    assert (result.code, result.err) == (128 + signal.SIGPIPE, "")

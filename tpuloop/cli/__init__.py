@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import os
 import shlex
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -43,9 +44,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             command = getattr(
                 importlib.import_module(f"tpuloop.cli.{_MODULES.get(name, name)}"), name
             )
-        return command(**options)
+        status = command(**options)
+        print(end="", flush=True)  # so that a closed pipe shows here, and not at the exit
+        return status
     except (Error, KeyboardInterrupt) as error:
         return script.report(error)
+    except BrokenPipeError:
+        if name in ("train", "eval"):  # which run the job, so the pipe may be one of its own
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # as after `| head`: drop what is unwritten
+        return 128 + signal.SIGPIPE
 
 
 def _options(arguments: Sequence[str] | None) -> dict[str, Any]:
