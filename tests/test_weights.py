@@ -307,6 +307,13 @@ def save(**objects):
 
 
 @pytest.mark.core
+def test_a_checkpoint_without_a_model_is_refused_by_name():
+    save(net=jobs.Net())
+    with pytest.raises(tpuloop.ConfigError, match="the model was added"):
+        tpuloop.Engine(config()).evaluate()
+
+
+@pytest.mark.core
 def test_export_writes_each_type_as_itself_or_says_that_it_cannot(capsys):
     names = "complex64 uint16 uint32 uint64 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
     data = torch.arange(48, dtype=torch.uint8).view(2, 24)

@@ -1,6 +1,5 @@
 """Call an engine's build hooks, each with its own seed, and check what they return."""
 
-import functools
 import inspect
 import math
 import re
@@ -8,16 +7,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
 from tpuloop import schedule
-from tpuloop.backends.base import Backend, tensors_on_meta
+from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.manifest import Header
 from tpuloop.checkpoint.read import Checkpoint
 from tpuloop.checkpoint.run_folder import is_our_file
-from tpuloop.checkpoint.slices import tensor_checksum
 from tpuloop.checkpoint.snapshot import arguments_of
 from tpuloop.config import targets
 from tpuloop.config.schema import Config, Eval
@@ -29,10 +27,11 @@ from tpuloop.data.seeding import Purpose, seeded_entropy
 from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.errors import ConfigError, some
-from tpuloop.process import NO_CONTEXT, say, warn_once
+from tpuloop.process import say, warn_once
 from tpuloop.state import STREAM, State, parameters_of
 from tpuloop.training import entries, policy
 from tpuloop.training.evaluate import eval_mode
+from tpuloop.training.first_weights import FirstWeights
 from tpuloop.training.step import overrides
 from tpuloop.training.structure import Modes
 
@@ -46,6 +45,7 @@ class Builder:
         self._engine, self._config, self._backend, self._saved = engine, config, backend, saved
         self._state: State = engine.state
         self._position = saved.manifest if saved else Header(step=0)
+        self._weights = FirstWeights(engine, config, backend, saved)
         if saved and saved.manifest.rules < 2:
             self._state.rules, backend.layout.large_layer = saved.manifest.rules, math.inf
 
@@ -122,7 +122,7 @@ class Builder:
         state.first_values["model"] = entries.first_values(model, backend)
         if setting := self._config.train.recompute:
             _recompute_blocks(model, setting, backend.device.type)
-        self._load_and_place(model)
+        self._weights.load_and_place(model)
         if not self._config.checkpoint.frozen and _hf_support(model):
             from tpuloop.hf.configs import adapters_own
 
@@ -131,58 +131,6 @@ class Builder:
         for feed in feeds:
             adapt_to_model(feed, self._engine)
         return self._modes
-
-    def _load_and_place(self, model: nn.Module) -> None:
-        config, state, saved, offered = self._config, self._state, self._saved, {}
-        # A checkpoint without its frozen weights needs them from where they first came.
-        about = saved.outline(saved.manifest.entries["model"].about) if saved else None
-        is_partial = bool(about and about.get("frozen"))
-        all_is_saved = saved is not None and not is_partial
-        needs_sums = is_partial or not config.checkpoint.frozen
-        self._is_for_setup = bool(about and about.get("for setup"))
-        self._has_first_weights = bool(
-            config.init_from and (not all_is_saved or self._is_for_setup)
-        )
-        if config.init_from and not all_is_saved:
-            from tpuloop.weights.init_from import init_from
-
-            # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
-            wanted = about["frozen"] if about and not overrides(self._engine, "setup") else None
-            offered = init_from(model, config, saved is None, wanted)
-        elif self._has_first_weights:
-            offered = self._load_again(model)
-        elif config.init_from and saved and _hf_support(model):
-            from tpuloop.hf.configs import recall_configs
-
-            recall_configs(model, saved)
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            if needs_sums and not parameter.is_meta:  # while it is whole, so that any layout agrees
-                state.checksums[name] = tensor_checksum(parameter)
-        if not tensors_on_meta(model):
-            self._engine.place(model)
-            return
-
-        from tpuloop.weights.meta import Filler
-
-        # setup() may copy the weights, and then must find them as any other model's would be.
-        is_unread = not offered if config.init_from else not overrides(self._engine, "setup")
-        zeros_will_do = all_is_saved and is_unread
-        seed = functools.partial(self._backend.seed, Purpose.INITIALIZE)
-        filler = Filler(model, offered, seed, zeros_will_do)
-        values = filler.fill(state.checksums if needs_sums and not all_is_saved else None)
-        self._backend.layout.place_and_fill(model, values, self._engine.place)
-        state.awaits_weights = all_is_saved
-
-    def _load_again(self, model: nn.Module) -> dict[str, Tensor]:
-        from tpuloop.weights.init_from import init_from
-
-        try:
-            return init_from(model, self._config, is_new=False, wanted=None)
-        except ConfigError as error:
-            raise ConfigError(
-                f"{error}\nThis resume needs those weights, since setup() reads them. If it makes "
-                "no number and no ignored copy from them, set init_from to null."
-            ) from None
 
     def optimizer(self) -> None:
         state, engine = self._state, self._engine
@@ -196,22 +144,9 @@ class Builder:
         _check_scheduler(state.scheduler, self._config.eval)
 
     def setup(self) -> None:
-        reads = None
-        if (self._config.init_from or self._is_for_setup) and overrides(self._engine, "setup"):
-            from tpuloop.weights.reads import WeightReads
-
-            reads = WeightReads(self._state.model)
         self._backend.seed(Purpose.SETUP)
-        with self._modes.recording(), reads or NO_CONTEXT:
+        with self._modes.recording(), self._weights.watching_setup():
             self._engine.setup()
-        # A resume restores setup's tensors, unless they are ignored.
-        if reads and reads.seen and (reads.made_numbers or self._state.ignored):
-            self._state.setup_needs_weights = self._has_first_weights
-            if not self._has_first_weights:
-                warn_once(
-                    "setup() reads the model's weights, and this resume has not loaded those of "
-                    "init_from. Its tensors are restored, but not its numbers, or what it ignores."
-                )
 
     def finish(self) -> None:
         """After `setup`: note how everything was built, and check it."""

@@ -145,7 +145,7 @@ def _object_problems(
     fresh: Collection[str],
 ) -> Iterator[str]:
     saved, objects = checkpoint.manifest, state.entries()
-    for name in ("optimizer", "scheduler"):
+    for name in ("model", "optimizer", "scheduler"):
         if name not in fresh and (name in objects) != (name in saved.entries):
             yield f"the {name} was {'added' if name in objects else 'removed'}"
 
