@@ -36,7 +36,7 @@ OPTIONAL = """
 backends.xla backends.torchtpu backends.sharded backends.replicated backends.dry_run hf weights
 checkpoint.bucket data.stream data.pack data.mix data.pickled distributed.supervisor standalone cli
 backends.compile_cache backends.determinism checkpoint.moving report.tensorboard report.wandb
-training.skip training.early_exit
+training.skip training.early_exit training.packing training.prepare
 """
 
 

@@ -26,7 +26,8 @@ ATTRIBUTES = "engine.attributes"  # the name under which what hooks have changed
 STREAM = "data.train"  # the name under which a stream's position is tracked
 SKIP_NORMS = "train.skip"  # and that of the recent gradient norms
 STEP_HOOKS = "update", "loss", "before_optimizer_step"  # those of an engine that a step calls
-HOOKS = *STEP_HOOKS, "prepare", "after_step", "metrics", "summarize"  # all that training calls
+# All that training calls. Only these are searched for changes to data that workers have copied.
+HOOKS = *STEP_HOOKS, "prepare", "after_step", "metrics", "summarize"
 _RESERVED = ("step", "model", "optimizer", "scheduler", ATTRIBUTES)
 
 
@@ -234,6 +235,15 @@ class State:
 
     def __repr__(self) -> str:
         return f"State(step={self.step}, epoch={self.epoch}, metrics={self.metrics})"
+
+
+def is_overridden(engine: Any, *hooks: str) -> bool:
+    """Whether a subclass, or the engine object itself, has replaced any of these hooks."""
+    for hook in hooks:
+        function = getattr(getattr(engine, hook), "__func__", None)
+        if getattr(function, "__globals__", {}).get("__name__") != "tpuloop.engine":
+            return True
+    return False
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -8,16 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from tpuloop.backends import times_at_shape_limit
 from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.run_folder import Lease
 from tpuloop.config.schema import Config
-from tpuloop.data import chats_of, packs_of, parts_of
+from tpuloop.data import chats_of, parts_of
 from tpuloop.data.feed import Feed, Step
-from tpuloop.data.order import sample_indices
 from tpuloop.data.padding import PadCollate
 from tpuloop.distributed.control import Control
 from tpuloop.distributed.watchdog import Phase
@@ -28,7 +26,6 @@ from tpuloop.report.speed import Speedometer
 from tpuloop.schedule import WarmupDecay
 from tpuloop.state import State
 
-_PREVIEWED_BATCHES = 1000
 _SETTLING_STEPS = 8  # the first steps wait for workers to start, and say little about later ones
 _BAR = "{percentage:3.0f}%|{bar}| {n}/{total}, {remaining} left"
 _ENDINGS = {
@@ -80,7 +77,7 @@ class Reporter:
         for part in parts_of(self._feed.dataset):
             say(f"  {part!r}")
         for chats in chats_of(self._feed.dataset) if state.step == 0 else ():
-            for line in chats.preview(self._filled(chats)):
+            for line in chats.preview(chats.filled(self._feed)):
                 say(f"  {line}")
         if config.parallel.shard and not layout.shards:
             warn_once("parallel.shard is set, but there is only one device to shard over")
@@ -88,18 +85,6 @@ class Reporter:
             say(f"eval.batch_size is rounded up to {size}, to fill every device.")
         for line in notes:
             say(line)
-
-    def _filled(self, chats: Any) -> float | None:
-        """The share of a batch that is not padding, where lengths alone tell it."""
-        config, feed = self._config, self._feed
-        if pack := next((p for p in packs_of(feed.dataset) if p.dataset is chats), None):
-            return pack.filled
-        if feed.dataset is not chats or not isinstance(feed.collate, PadCollate):
-            return None
-        size = config.data.batch_size // config.train.accumulate // self._backend.group.size
-        positions = np.arange(size * _PREVIEWED_BATCHES, dtype=np.uint64)
-        order = sample_indices(positions, len(chats), config.seed, config.data.shuffle)
-        return feed.collate.filled(chats.token_counts[order].reshape(-1, size))
 
     @contextlib.contextmanager
     def step_scope(self, step: Step) -> Iterator[None]:

@@ -28,11 +28,9 @@ from tpuloop.data.workers import WorkerCount
 from tpuloop.distributed.watchdog import Watchdog
 from tpuloop.errors import ConfigError, some
 from tpuloop.process import say, warn_once
-from tpuloop.state import STREAM, State, parameters_of
+from tpuloop.state import STREAM, State, is_overridden, parameters_of
 from tpuloop.training import entries, policy
-from tpuloop.training.evaluate import eval_mode
 from tpuloop.training.first_weights import FirstWeights
-from tpuloop.training.step import overrides
 from tpuloop.training.structure import Modes
 
 
@@ -166,20 +164,6 @@ class Builder:
         backend.group.check_equal("what is tracked", sorted(state.entries()))
 
 
-def check_packing(engine: Any, feeds: list[Feed], backend: Backend) -> None:
-    """Only where it is known how the model is called: by the default loss, or as Transformers'."""
-    model = engine.state.model
-    is_known = bool((hf := _hf_support(model)) and hf.unwrapped(model) is not None)
-    if not is_known and (overrides(engine, "loss") or overrides(engine, "update")):
-        return
-    packed = {id(feed.collate): feed for feed in reversed(feeds) if packs_of(feed.dataset)}
-    for feed in packed.values():
-        from tpuloop.training.packing import check_apart
-
-        with eval_mode([model]):
-            check_apart(model, packs_of(feed.dataset)[0], feed, backend, any_length=is_known)
-
-
 def make_optimizer_state(state: State, backend: Backend) -> None:
     """For a device that compiles, so that a new run's first step is the graph of its later ones."""
     if backend.device.traces:
@@ -199,39 +183,21 @@ def place(module: nn.Module, state: State, backend: Backend) -> None:
 
 
 def open_feed(name: str, dataset: Any, collate: Collate | None, options: FeedOptions) -> Feed:
+    if length_of(name, dataset) is None:
+        from tpuloop.data.stream import StreamFeed
+
+        return StreamFeed(name, dataset, collate, options)
+    feed = Feed(name, dataset, collate, options)
     if is_chats(dataset):
-        _check_chats(name, dataset, collate, options)
-    if length_of(name, dataset) is not None:
-        return Feed(name, dataset, collate, options)
-
-    from tpuloop.data.stream import StreamFeed
-
-    return StreamFeed(name, dataset, collate, options)
-
-
-def _check_chats(name: str, chats: Any, collate: Collate | None, options: FeedOptions) -> None:
-    """Refuse now what would fail at some batch."""
-    config, engine, counts = options.config, options.engine, chats.token_counts
-    if chats.has_pairs and not (overrides(engine, "loss") or overrides(engine, "update")):
-        raise ConfigError(
-            f"{name} has chosen and rejected answers, which need a loss of their own, as in "
-            "examples/dpo.py. To train on only the chosen ones, make those the rows' completions."
-        )
-    rows = config.data.batch_size // config.train.accumulate // options.group.size
-    if isinstance(collate, PadCollate):
-        collate.length_for(int(counts.max()))
-    elif collate is None and rows > 1 and counts.min() < counts.max():
-        raise ConfigError(
-            f"the chats of {name} have different lengths. Set data.collate to a "
-            "tpuloop.PadCollate, or put them in a tpuloop.Pack."
-        )
+        dataset.check_feed(feed)
+    return feed
 
 
 def adapt_to_model(feed: Feed, engine: Any) -> None:
     """For the default loss: make rows of `datasets` into a Transformers model's arguments."""
     hf = _hf_support(engine.state.model)
-    if hf and not (overrides(engine, "loss") or overrides(engine, "update")):
-        keep_unused = feed.name != "data.train" and overrides(engine, "metrics")
+    if hf and not is_overridden(engine, "loss", "update"):
+        keep_unused = feed.name != "data.train" and is_overridden(engine, "metrics")
         feed.adapted = hf.adapt_collate(engine.state.model, feed.collate, keep_unused)
 
 

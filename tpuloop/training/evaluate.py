@@ -23,9 +23,8 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error, some
 from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.schedule import forget_best
-from tpuloop.state import Progress, State
+from tpuloop.state import Progress, State, is_overridden
 from tpuloop.training import policy
-from tpuloop.training.step import overrides
 from tpuloop.values import fields_of, map_leaves, pack, tensors_in
 
 T = TypeVar("T")
@@ -101,7 +100,7 @@ class Evaluator:
         backend = self._backend
         backend.device.announce_compile("the eval")
         self._watchdog.phase(Phase.EVAL)
-        is_own = fn is not None or overrides(self._engine, "metrics")
+        is_own = fn is not None or is_overridden(self._engine, "metrics")
         batches = feed.eval_batches("all" if backend.is_pod else "none" if is_own else "pairs")
         scored: list[Values] = []
         with contextlib.closing(batches), torch.no_grad():
@@ -154,7 +153,7 @@ class Evaluator:
     def _metrics(self, batch: Any) -> Mapping[str, Any]:
         engine = self._engine
         values = engine.metrics(batch)
-        if overrides(engine, "loss") and not overrides(engine, "metrics"):
+        if is_overridden(engine, "loss") and not is_overridden(engine, "metrics"):
             warn_once(
                 f"{type(engine).__name__} has its own loss() but the default metrics(), whose loss "
                 "may be another, and is reported as eval/default_loss. Override metrics() too."

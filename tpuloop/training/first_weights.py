@@ -19,8 +19,7 @@ from tpuloop.config.schema import Config
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import ConfigError
 from tpuloop.process import warn_once
-from tpuloop.state import State
-from tpuloop.training.step import overrides
+from tpuloop.state import State, is_overridden
 from tpuloop.values import tensors_in
 
 # These tell nothing about the values, unless they return another tensor, as `.data` does.
@@ -38,7 +37,7 @@ class FirstWeights:
     ) -> None:
         self._engine, self._config, self._backend, self._saved = engine, config, backend, saved
         self._state: State = engine.state
-        self._has_setup = overrides(engine, "setup")
+        self._has_setup = is_overridden(engine, "setup")
         entry = saved.manifest.entries.get("model") if saved else None
         about = (entry and Checkpoint.outline(entry.about)) or {}
         self._left_out = about.get("frozen")  # the frozen weights that the checkpoint lacks

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.run_folder import Lease
 from tpuloop.config.schema import Config
+from tpuloop.data import packs_of
 from tpuloop.data.feed import Feed, Step
 from tpuloop.data.seeding import Purpose
 from tpuloop.data.workers import explaining_shared_memory
@@ -20,7 +21,7 @@ from tpuloop.process import say
 from tpuloop.report.metrics import build_trackers
 from tpuloop.report.reporter import Reporter
 from tpuloop.schedule import watches_metric
-from tpuloop.state import State
+from tpuloop.state import State, is_overridden
 from tpuloop.training import build, memory, policy
 from tpuloop.training.attributes import Attributes
 from tpuloop.training.build import open_feed
@@ -28,7 +29,7 @@ from tpuloop.training.checkpointer import Checkpointer
 from tpuloop.training.evaluate import EvalSets, Evaluator
 from tpuloop.training.ranks import compile_cache, connect, needs_processes, torch_settings
 from tpuloop.training.resume import Resumer
-from tpuloop.training.step import Stepper, overrides
+from tpuloop.training.step import Stepper
 
 if TYPE_CHECKING:
     from tpuloop.training.early_exit import EarlyExit
@@ -82,7 +83,7 @@ class Launch:
         return step
 
     def prepare(self, step: Step) -> Step:
-        if not overrides(self.engine, "prepare"):
+        if not is_overridden(self.engine, "prepare"):
             return step
         from tpuloop.training.prepare import prepared
 
@@ -103,7 +104,7 @@ class Launch:
             yield
 
     def after_step(self) -> None:
-        if overrides(self.engine, "after_step"):
+        if is_overridden(self.engine, "after_step"):
             if policy.is_due(self.config.checkpoint, self.state):
                 self.step_runner.verify_replay()  # for the save, before the hook changes anything
             self._call_hook(self.engine.after_step, Purpose.AFTER_STEP)
@@ -226,9 +227,7 @@ class Launch:
                 memory.check_disk(config, state, lease.folder)
             self.resumer.restore(attributes)
             if state.step == 0:
-                self.watchdog.phase(Phase.BUILDING, bounded=False)
-                build.check_packing(self.engine, [self.feed, *self.eval_feeds.values()], backend)
-                build.make_optimizer_state(state, backend)
+                self._before_first_step()
             build.check_schedule_length(state)
             with backend.layout.on_one_rank("save_extras"):
                 if backend.group.rank == 0:
@@ -253,6 +252,16 @@ class Launch:
         self.ending = "finished" if state.finished else unfinished
         if self.control.signal:
             raise stopped_by(self.control.signal)
+
+    def _before_first_step(self) -> None:
+        """Of the run. A resume has no need of these."""
+        self.watchdog.phase(Phase.BUILDING, bounded=False)
+        feeds = self.feed, *self.eval_feeds.values()
+        if packed := [feed for feed in feeds if packs_of(feed.dataset)]:
+            from tpuloop.training.packing import check_packing
+
+            check_packing(self.engine, packed, self.backend)
+        build.make_optimizer_state(self.state, self.backend)
 
     def _begin(self, lease: Lease, trackers: list[Any], yields: bool, footprint: str) -> None:
         """Once the run folder is this launch's."""

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from tpuloop.backends.base import Backend
+from tpuloop.data import packs_of
 from tpuloop.data.batches import UNSCORED
 from tpuloop.data.feed import Feed
 from tpuloop.data.pack import Pack
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import ConfigError, brief
+from tpuloop.hf import unwrapped
 from tpuloop.process import warn_once
+from tpuloop.state import is_overridden
 from tpuloop.training.defaults import field
+from tpuloop.training.evaluate import eval_mode
 from tpuloop.values import map_leaves
 
 _TOKENS = 8  # of each document, at most
@@ -23,7 +27,18 @@ _TOKENS = 8  # of each document, at most
 _LEAST, _TIMES_NOISE = 3e-5, 4
 
 
-def check_apart(
+def check_packing(engine: Any, feeds: list[Feed], backend: Backend) -> None:
+    """Only where it is known how the model is called: by the default loss, or as Transformers'."""
+    model = engine.state.model
+    is_known = unwrapped(model) is not None
+    if not is_known and is_overridden(engine, "loss", "update"):
+        return
+    for feed in {id(feed.collate): feed for feed in reversed(feeds)}.values():
+        with eval_mode([model]):
+            _check_apart(model, packs_of(feed.dataset)[0], feed, backend, any_length=is_known)
+
+
+def _check_apart(
     model: nn.Module, pack: Pack, feed: Feed, backend: Backend, any_length: bool
 ) -> None:
     """Two batches differ only in the first document of the first row. The next must not see it."""

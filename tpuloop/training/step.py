@@ -17,7 +17,7 @@ from tpuloop.data.seeding import Purpose, device_seed
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT, warn_once
-from tpuloop.state import State, parameters_of
+from tpuloop.state import State, is_overridden, parameters_of
 from tpuloop.training.gradients import Gradients
 from tpuloop.training.scalars import (
     WHOLE_STEP,
@@ -32,12 +32,6 @@ from tpuloop.values import Packed
 
 if TYPE_CHECKING:
     from tpuloop.training.skip import Skipper
-
-
-def overrides(engine: Any, hook: str) -> bool:
-    """Whether a subclass, or the engine object itself, has replaced a hook."""
-    function = getattr(getattr(engine, hook), "__func__", None)
-    return getattr(function, "__globals__", {}).get("__name__") != "tpuloop.engine"
 
 
 class Stepper:
@@ -64,7 +58,7 @@ class Stepper:
             config.accumulate,
             config.clip_norm,
         )
-        self.has_custom_update = overrides(engine, "update")
+        self.has_custom_update = is_overridden(engine, "update")
         self.loop_hooks = [self._before_any_step] if self.has_custom_update else []
         self.gradients = Gradients(self.state, self.layout, config, self.has_custom_update)
         self.scalars = Scalars([], {}, {})  # of the latest step
@@ -192,7 +186,7 @@ class Stepper:
 
     def update(self, batches: Sequence[Any]) -> None:
         self.engine.update(batches)
-        if overrides(self.engine, "update") or overrides(self.engine, "before_optimizer_step"):
+        if is_overridden(self.engine, "update", "before_optimizer_step"):
             self.state.refresh()  # so that the gradients of any new parameters are cleared
 
     def compute(

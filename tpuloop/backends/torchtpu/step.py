@@ -16,8 +16,8 @@ from tpuloop.backends.optimizers import Operand, OptimizerStep, unsupported, upd
 from tpuloop.errors import Error
 from tpuloop.process import say, say_once
 from tpuloop.search import Found, Search, Slot, roots
-from tpuloop.state import State, parameters_of
-from tpuloop.training.step import Stepper, overrides
+from tpuloop.state import State, is_overridden, parameters_of
+from tpuloop.training.step import Stepper
 from tpuloop.values import Packed
 
 _OPTIONS: Any = {"backend": "tpu", "dynamic": False}
@@ -41,7 +41,7 @@ class CompiledUpdate:
             self._loss = torch.compile(lambda batch: stepper.engine.loss(batch), **_OPTIONS)
 
     def run(self, micro_batches: list[Packed]) -> None:
-        is_default = not overrides(self._stepper.engine, "update")
+        is_default = not is_overridden(self._stepper.engine, "update")
         update = self._update if self._loss and is_default else None
         try:
             self._stepper.run(micro_batches, update, self._step_optimizer, self._clips)

@@ -9,16 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from tpuloop.data import Composed
+from tpuloop.data import Composed, packs_of
 from tpuloop.data.batches import UNSCORED
-from tpuloop.errors import BadArgument, some
+from tpuloop.data.feed import Feed
+from tpuloop.data.order import sample_indices
+from tpuloop.data.padding import PadCollate
+from tpuloop.errors import BadArgument, ConfigError, some
 from tpuloop.hf import HUB
 from tpuloop.hf.chats.cache import TOKEN, tokenized
 from tpuloop.hf.chats.files import source_of
 from tpuloop.process import say
+from tpuloop.state import is_overridden
 
 _BOUND = r"\s*(-?\d[\d_]*%?)?\s*"
 _SPLIT = re.compile(rf"\s*([\w.]+)(?:\[{_BOUND}:{_BOUND}\])?\s*")
+_PREVIEWED_BATCHES = 1000
 _SHOWN = 300  # characters, at each end of a long stretch of text
 
 
@@ -110,6 +115,23 @@ class Chats(Composed):
         what = "pairs" if self.has_pairs else "samples"
         return f"Chats: {len(self):,} {what} of {self._lengths.sum():,} tokens, from {self._name}"
 
+    def check_feed(self, feed: Feed) -> None:
+        """Refuse now what would fail at some batch."""
+        counts = self.token_counts
+        if self.has_pairs and not is_overridden(feed.options.engine, "loss", "update"):
+            raise ConfigError(
+                f"{feed.name} has chosen and rejected answers, which need a loss of their own, as "
+                "in examples/dpo.py. To train on only the chosen ones, make those the rows' "
+                "completions."
+            )
+        if isinstance(feed.collate, PadCollate):
+            feed.collate.length_for(int(counts.max()))
+        elif feed.collate is None and _rows(feed) > 1 and counts.min() < counts.max():
+            raise ConfigError(
+                f"the chats of {feed.name} have different lengths. Set data.collate to a "
+                "tpuloop.PadCollate, or put them in a tpuloop.Pack."
+            )
+
     def preview(self, filled: float | None) -> list[str]:
         """What a new run prints. `filled` is the share of a batch that is not padding, if known."""
         kept = int(self._lengths.sum(dtype=np.int64))
@@ -120,6 +142,17 @@ class Chats(Composed):
             shares += f" Padding is {1 - filled:.1%} of a batch."
         samples = [f"  {self._marked(tokens)}" for tokens in self._read(0)]
         return [shares, "The first sample, with «scored text» marked:", *samples]
+
+    def filled(self, feed: Feed) -> float | None:
+        """The share of a batch that is not padding, where lengths alone tell it."""
+        if pack := next((each for each in packs_of(feed.dataset) if each.dataset is self), None):
+            return pack.filled
+        if feed.dataset is not self or not isinstance(feed.collate, PadCollate):
+            return None
+        config, rows = feed.options.config, _rows(feed)
+        positions = np.arange(rows * _PREVIEWED_BATCHES, dtype=np.uint64)
+        order = sample_indices(positions, len(self), config.seed, config.data.shuffle)
+        return feed.collate.filled(self.token_counts[order].reshape(-1, rows))
 
     def _marked(self, tokens: np.ndarray) -> str:
         parts = []
@@ -133,6 +166,12 @@ class Chats(Composed):
 
     def save_extras(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
+
+
+def _rows(feed: Feed) -> int:
+    """Of one rank's micro-batch."""
+    config = feed.options.config
+    return config.data.batch_size // config.train.accumulate // feed.options.group.size
 
 
 def _tokenizer(given: Any) -> Any:

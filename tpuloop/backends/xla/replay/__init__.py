@@ -24,8 +24,8 @@ from tpuloop.backends.xla.replay.reads import SideEffects
 from tpuloop.distributed.group import Group
 from tpuloop.process import warn_once
 from tpuloop.schedule import schedulers_in
-from tpuloop.state import STEP_HOOKS, State
-from tpuloop.training.step import Stepper, overrides
+from tpuloop.state import STEP_HOOKS, State, is_overridden
+from tpuloop.training.step import Stepper
 from tpuloop.values import Packed, pack
 
 _TRACED = "train.compile: the step will be traced every time, because {}"
@@ -111,7 +111,7 @@ class ReplayedUpdate:
         is_users = not all(map(_is_known, schedulers_in(self._state.scheduler)))
         self._scheduler_is_users = any(self._hosts.all_max([is_users]))
         why = unsupported(self._state.optimizers.values())
-        if stepper.accumulate > 1 and overrides(self._engine, "update"):
+        if stepper.accumulate > 1 and is_overridden(self._engine, "update"):
             why = _OWN_UPDATE
         why = self._hosts.first_reason(why)
         self.needs_sync = why is not None
@@ -230,7 +230,7 @@ class ReplayedUpdate:
 
     def _coming_step(self, optimizer: Optimizer) -> OptimizerStep:
         """Hooks of the step may thaw a parameter in mid-step, or give a frozen one a gradient."""
-        has_hooks = any(overrides(self._engine, hook) for hook in STEP_HOOKS)
+        has_hooks = is_overridden(self._engine, *STEP_HOOKS)
         return OptimizerStep(optimizer, bool(self._skipper), has_hooks)
 
     def _apply_step(self, step: OptimizerStep, numbers: Tensor) -> dict[int, Any]:
