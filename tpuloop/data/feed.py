@@ -24,14 +24,7 @@ from tpuloop.data.batches import (
 )
 from tpuloop.data.order import sample_indices
 from tpuloop.data.seeding import OwnGenerators
-from tpuloop.data.workers import (
-    Copies,
-    WorkerCount,
-    bucket_clients,
-    has_grpc,
-    in_workers,
-    tracked_by,
-)
+from tpuloop.data.workers import Copies, WorkerCount, tracked_by
 from tpuloop.distributed.group import Group
 from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error, some
@@ -222,11 +215,13 @@ class Feed:
         workers = min(options.workers.count if workers is None else workers, source.most_workers)
         to_device = None if on_host else options.to_device
 
-        def run(forks: bool) -> Generator[Packed]:
-            with in_workers(source, starts, workers, options.pin_memory, forks) as batches:
-                yield from _send(batches, to_device, source.rows, ahead=True)
-
         if workers and self._suits_workers:
+            from tpuloop.data.processes import bucket_clients, has_grpc, in_workers
+
+            def run(forks: bool) -> Generator[Packed]:
+                with in_workers(source, starts, workers, options.pin_memory, forks) as batches:
+                    yield from _send(batches, to_device, source.rows, ahead=True)
+
             try:
                 return (yield from run(forks=options.may_fork and not bucket_clients()))
             except CannotPickle as error:

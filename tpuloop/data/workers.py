@@ -1,45 +1,35 @@
-"""Worker processes that make batches: how many, how they start, and when their data is stale."""
+"""How many workers make the batches, and when their copy of the data is stale."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import fcntl
-import functools
-import multiprocessing.connection
 import os
 import re
 import resource
 import shutil
-import signal
 import statistics
-import sys
-import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from tpuloop import values
-from tpuloop.data.batches import CannotPickle, DataError, Source, failure
+from tpuloop.data.batches import DataError
 from tpuloop.data.seeding import search_data
 from tpuloop.errors import Error
-from tpuloop.process import NO_CONTEXT, STOP_SIGNALS, die_with_parent
 from tpuloop.search import Found, Guard, Search, roots
 from tpuloop.state import HOOKS, Cursor, State
 from tpuloop.values import Packed
 
 _FOLDER = "/dev/shm"
 _SIGNS = re.compile(r"out of shared memory|file </torch_.*No space left")
-_CLIENTS = ("gcsfs.core", "GCSFileSystem"), ("s3fs.core", "S3FileSystem")
 _WINDOW = 16  # steps
 _CHEAP_S = 0.002  # to make a batch. Handing one over from a worker costs about as much
 _TOO_MUCH_WAITING = 0.25  # of the time
@@ -47,120 +37,6 @@ _MOST = 16
 _BATCHES_HELD = 4  # in shared memory, for each worker
 MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")  # a container's
 _SLOWEST_LOOK_S, _SLOW_LOOKS = 0.1, 3  # beyond the time to make a batch, and so many in a row
-
-
-def _make(source: Any, start: int) -> Packed | Error:
-    """Hands a worker's DataError over as it is: DataLoader would wrap it in a second traceback."""
-    try:
-        return _share(source[start])
-    except (DataError, CannotPickle) as error:
-        return error
-
-
-def _start_worker(parent: int | None, _number: int) -> None:
-    """A worker keeps going through a signal, for the save. It may start processes of its own."""
-    if parent is None:  # a fork server stands between it and the training process
-        threading.Thread(target=_die_with_trainer, daemon=True).start()
-    else:
-        die_with_parent(parent)
-    multiprocessing.current_process().daemon = False  # or it could have no children
-    pipe = _take_children_along() if sys.platform == "linux" else []
-    for number in STOP_SIGNALS:  # not SIG_IGN or a mask, which children would inherit
-        signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-    def in_child() -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a pool ends its processes with it
-        while pipe:
-            os.close(pipe.pop())
-
-    os.register_at_fork(after_in_child=in_child)
-
-
-def _die_with_trainer() -> None:
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-    trainer.join()
-    os._exit(1)
-
-
-def _take_children_along() -> list[int]:
-    """Have Linux kill all that this process starts, once it dies in any way.
-
-    It leads a new process group, and holds both ends of a pipe. Its death closes one end first,
-    and the other end is set to report that to the group with SIGKILL.
-    """
-    os.setpgid(0, 0)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # so that it can still print to a terminal
-    pipe = list(os.pipe())
-    for end in pipe:
-        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-    return pipe
-
-
-@contextlib.contextmanager
-def in_workers(source: Source, starts: range, count: int, pin: bool, forks: bool) -> Iterator[Any]:
-    """The batches at `starts`. Unless it `forks`, they may begin with a CannotPickle."""
-    if forks:
-        yield from _run_workers(source, starts, count, pin, NO_CONTEXT)
-    else:
-        from tpuloop.data import pickled
-
-        with pickled.copy_of(source) as copy:
-            yield from _run_workers(copy, starts, count, pin, pickled.starting_workers())
-
-
-def _run_workers(
-    source: Any, starts: range, count: int, pin: bool, starting: AbstractContextManager[None]
-) -> Iterator[Any]:
-    forks = isinstance(source, Source)
-    method = ("fork" if forks else "forkserver") if sys.platform == "linux" else None
-    loader: DataLoader[Any] = DataLoader(
-        starts,  # type: ignore[arg-type]
-        batch_size=None,
-        num_workers=count,
-        collate_fn=functools.partial(_make, source),
-        pin_memory=pin,
-        worker_init_fn=functools.partial(_start_worker, os.getpid() if forks else None),
-        generator=torch.Generator(),  # or DataLoader would draw from the global one
-        multiprocessing_context=method,
-    )
-    # Until workers can shrug them off.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        with starting:
-            iterator: Any = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    try:
-        yield iterator
-    except (OSError, EOFError) as error:  # how a death shows when a batch was on its way
-        sentinels = {worker.sentinel: worker for worker in iterator._workers}
-        for ended in multiprocessing.connection.wait(list(sentinels), timeout=2):
-            raise DataError(
-                f"DataLoader worker (pid {sentinels[ended].pid}) died. "
-                "If memory ran out, lower data.workers."
-            ) from error
-        raise
-    finally:
-        iterator._shutdown_workers()
-        for worker in iterator._workers:
-            worker.kill()  # it ignores SIGTERM, so DataLoader cannot end a stuck one
-            worker.join()
-
-
-def _share(batch: Packed) -> Packed:
-    """For a worker. DataLoader would do this on a thread that drops the batch if it fails."""
-    try:
-        for tensor in batch.tensors:
-            if tensor.is_cpu and tensor.layout is torch.strided:
-                tensor.share_memory_()
-    except RuntimeError:
-        raise failure("a worker could not hand its batch over") from None
-    return batch
 
 
 @contextlib.contextmanager
@@ -178,21 +54,6 @@ def explaining_shared_memory() -> Iterator[None]:
             "--shm-size in Docker, or an emptyDir with `medium: Memory` in Kubernetes. The error "
             f"was: {str(error.__cause__ or error).strip().splitlines()[-1]}"
         ) from None
-
-
-def has_grpc() -> bool:
-    """Once gRPC has started, a fork may crash."""
-    channels = "_storage_control_client", "_grpc_client"
-    return any(getattr(client, name, None) for client in bucket_clients() for name in channels)
-
-
-def bucket_clients() -> list[Any]:
-    """Those that the user's code has opened in this process. None survives a fork."""
-    kinds = [
-        getattr(sys.modules[module], name) for module, name in _CLIENTS if module in sys.modules
-    ]
-    kinds += [subclass for kind in kinds for subclass in kind.__subclasses__()]
-    return [client for kind in kinds for client in list(vars(kind).get("_cache", {}).values())]
 
 
 class WorkerCount:
@@ -262,7 +123,7 @@ def _room(batch: Packed) -> int:
     with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"
         memory = min(memory, int(MEMORY_LIMIT.read_text()))
     copies = memory // (1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
-    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0
+    shared = shutil.disk_usage(_FOLDER).free if os.path.isdir(_FOLDER) else 0
     size = sum(tensor.numel() * tensor.element_size() for tensor in batch.tensors)
     fitting = min(copies // 2, shared // (_BATCHES_HELD * size + 1)) // _ranks_here()
     return min(_cores(), fitting, _MOST)
