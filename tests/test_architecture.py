@@ -33,7 +33,7 @@ LAYER_OF = {name: number for number, names in enumerate(LAYERS) for name in name
 
 # A plain CPU job imports none of these.
 OPTIONAL = """
-backends.xla backends.torchtpu backends.sharded backends.replicated backends.dry_run hf weights
+backends.xla backends.torchtpu backends.sharded backends.replicated backends.flops hf weights
 checkpoint.bucket data.stream data.pack data.mix data.processes distributed.supervisor
 backends.compile_cache backends.determinism checkpoint.moving report.tensorboard report.wandb
 training.skip training.early_exit training.packing training.prepare standalone cli

@@ -22,7 +22,7 @@ import tpuloop
 from tpuloop.backends import open_layout
 from tpuloop.backends.base import Backend
 from tpuloop.distributed.group import Group
-from tpuloop.values import pack
+from tpuloop.values import flatten
 
 pytestmark = pytest.mark.xla
 
@@ -93,7 +93,7 @@ def check_batches(rank):
     layout = open_layout("xla", False, Group())
     torch.manual_seed(rank), random.seed(rank)
     for make, message in REFUSED:
-        batch = pack(with_extra(make)([jobs.Points()[index] for index in range(4)]))
+        batch = flatten(with_extra(make)([jobs.Points()[index] for index in range(4)]))
         (sent,) = Backend(layout, layout.group, 0).to_device(iter([batch.tensors]), 4, False)
         with pytest.raises(tpuloop.ConfigError, match=message):
             layout.check_batch(batch._replace(tensors=sent))

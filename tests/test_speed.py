@@ -26,7 +26,7 @@ from harness import (
 from torch import nn
 
 import tpuloop
-from tpuloop.backends.dry_run import count_flops
+from tpuloop.backends.flops import count_flops
 from tpuloop.report import speed
 
 

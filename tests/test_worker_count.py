@@ -9,7 +9,7 @@ import torch
 from harness import assert_same_run, cli, job
 
 from tpuloop.data.workers import WorkerCount
-from tpuloop.values import pack
+from tpuloop.values import flatten
 
 pytestmark = pytest.mark.core
 
@@ -24,7 +24,7 @@ def large_host(monkeypatch):
 
 def after_steps(count, making_s, waited_s, limit=16):
     count.start(limit, can_restart=True)
-    batch = pack(torch.zeros(3))
+    batch = flatten(torch.zeros(3))
     count.making_times.append(making_s)
     for _ in range(100):
         if count.observe([batch], waited_s):

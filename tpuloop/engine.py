@@ -32,23 +32,22 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
     """Train until the run finishes or is stopped. With `yields`, the caller sees each step."""
     config, state, control = launch.config, launch.state, launch.control
     stop = False
-    # After a resume and after a yield, one pass takes no step: it is for evals and requests.
-    takes_step = state.step == 0
+    takes_step = state.step == 0  # a resume first does any eval that was due, and may have finished
     while True:
-        step = launch.next_step() if takes_step else None  # on XLA, through MpDeviceLoader
-        if step:
-            step = launch.prepare(step)
-            with launch.step_scope(step):
-                launch.step_runner.run(step.micro_batches)  # Engine.update, or its replayed graph
+        batch = launch.next_batch() if takes_step else None  # on XLA, through MpDeviceLoader
+        if batch:
+            batch = launch.prepare(batch)
+            with launch.step_scope(batch):
+                launch.step_runner.run(batch.micro_batches)  # Engine.update, or its replayed graph
                 step_scheduler(state.scheduler, state.scheduled_steps + 1)
-                state.advance(step.cursor)  # the step count and the data position, at once
+                state.advance(batch.cursor)  # the step count and the data position, at once
                 launch.after_step()  # the hook, and then the sync at which XLA runs the step
             if policy.log_is_due(config.log, state):
                 launch.log_step()  # waits for the device, and raises if a loss was not finite
             if launch.eval_feeds and policy.is_due(config.eval, state):
                 state.progress.eval_pending = True
 
-        launch.check()  # raises if a save in the background has failed
+        launch.check()  # raises if a save in the background has failed, or a later one would
         if state.progress.eval_pending:
             launch.run_eval()
         requests = launch.agree()  # on saving and stopping: one answer on all ranks
@@ -62,8 +61,9 @@ def loop(launch: Launch, yields: bool) -> Generator[State]:
             launch.save()  # every rank joins, and the files are written in the background
             stop = stop or control.interrupted()  # a signal during this save needs no second one
 
-        takes_step = not (step and yields)
-        if step and yields:
+        takes_step = True
+        if batch and yields:
+            takes_step = False  # the next pass only acts on the caller's requests
             try:
                 with launch.in_caller():
                     yield state

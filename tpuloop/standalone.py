@@ -46,7 +46,7 @@ class Batches:
     def __getitem__(self, step: int) -> Any:
         if step < 0:
             raise IndexError("batches have no end to count from")
-        batch = self._source[step * self._source.size].unpack()
+        batch = self._source[step * self._source.size].unflatten()
         device_seed = seed_host(self._source.seed, Purpose.MICRO_BATCH, step, 0, 0)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(device_seed)

@@ -70,7 +70,9 @@ class Outline:
         return list(names.values())
 
 
-class Packed(NamedTuple):
+class FlatTree(NamedTuple):
+    """A nest of values, such as a batch, as a list of its tensors and an outline of the rest."""
+
     tensors: list[Tensor]
     outline: Outline
     position: Any = None  # for a stream's batch: the stream's position after it
@@ -78,11 +80,11 @@ class Packed(NamedTuple):
     making_s: float = 0.0
     on_host: Sequence[Tensor] = ()  # the tensors as they were made, once they have been sent
 
-    def unpack(self) -> Any:
+    def unflatten(self) -> Any:
         return self.outline.fill(self.tensors)
 
 
-def pack(tree: Any) -> Packed:
+def flatten(tree: Any) -> FlatTree:
     """Split a tree into plain tensors and the rest.
 
     XLA's transfer skips tensor subclasses and turns tuples into lists, so it is given neither.
@@ -96,7 +98,7 @@ def pack(tree: Any) -> Packed:
             tensors.append(tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor))
         return gaps[id(tensor)]
 
-    return Packed(tensors, Outline(map_leaves(tree, Tensor, take)))
+    return FlatTree(tensors, Outline(map_leaves(tree, Tensor, take)))
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

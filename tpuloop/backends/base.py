@@ -19,11 +19,11 @@ from tpuloop.distributed.group import Group
 from tpuloop.errors import ConfigError
 from tpuloop.process import NO_CONTEXT, say, say_once
 from tpuloop.state import State
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 Batches = Iterator[list[Tensor]]
 # Goes around each step, given its number and its micro-batches.
-Monitor = Callable[[int, list[Packed]], contextlib.AbstractContextManager[None]]
+Monitor = Callable[[int, list[FlatTree]], contextlib.AbstractContextManager[None]]
 
 
 SCRATCH = "tpuloop-compiled-"  # how the names of the folders for `keep_compiled_in` begin
@@ -210,7 +210,7 @@ class Layout:
         """How the device should split a batch of which this process has `rows` samples."""
         return None
 
-    def check_batch(self, batch: Packed) -> None:
+    def check_batch(self, batch: FlatTree) -> None:
         """Refuse a batch that the ranks cannot run together. All ranks call this."""
 
     def own_rows(self, rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tpuloop.process import warn_once
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _WARM_UP = 5  # steps of a launch that are expected to compile
 _SPARE_COMPILES = 3  # XLA also compiles anew when a rate reaches exactly 0, and the like
@@ -31,7 +31,7 @@ class Recompiles:
         self._seen: set[tuple[torch.Size, ...]] = set()
 
     def after_step(
-        self, number: int, batches: Sequence[Packed], compiled: bool, why: str | None = None
+        self, number: int, batches: Sequence[FlatTree], compiled: bool, why: str | None = None
     ) -> None:
         """`why` is the compiler's own reason, if it has one."""
         if self._has_warned:
@@ -52,7 +52,7 @@ class Recompiles:
         self._has_warned = True
         warn_once(text)
 
-    def _change(self, batches: Sequence[Packed]) -> str | None:
+    def _change(self, batches: Sequence[FlatTree]) -> str | None:
         """What is new about a step's micro-batches, if anything."""
         change = None
         for batch in batches:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from tpuloop.errors import ConfigError, did_you_mean
-from tpuloop.values import Outline, Packed, pack, tensors_in
+from tpuloop.values import FlatTree, Outline, flatten, tensors_in
 
 T = TypeVar("T")
 
@@ -24,8 +24,9 @@ def recompute(function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     devices = [tensor.device.type for tensor in tensors_in((args, kwargs))]
-    if "xla" in devices:  # only here: pack() reads ids, and Dynamo compiles again for each new one
-        return _recompute_on_xla(function, pack((args, kwargs)))
+    # Only on XLA: flatten() reads ids, and Dynamo compiles again for each new one.
+    if "xla" in devices:
+        return _recompute_on_xla(function, flatten((args, kwargs)))
     options: dict[str, Any] = {"use_reentrant": False}
     if "tpu" in devices:
         options["context_fn"] = _same_draws
@@ -80,7 +81,7 @@ def _keep_draws() -> tuple[Any, Any]:
 
 
 def _repeat_draws() -> tuple[Any, Any]:
-    """So would an eager one: torch rewinds only the generators of devices that it knows."""
+    """In an eager backward pass, torch would not rewind TorchTPU's generator, so this does."""
     generator = torch.get_device_module("tpu").default_generators[0]
     first = generator.get_state()
 
@@ -95,14 +96,14 @@ def _repeat_draws() -> tuple[Any, Any]:
     return contextlib.nullcontext(), Rewound()
 
 
-def _recompute_on_xla(function: Callable[..., Any], arguments: Packed) -> Any:
+def _recompute_on_xla(function: Callable[..., Any], arguments: FlatTree) -> Any:
     from torch_xla.utils.checkpoint import checkpoint  # torch's own raises on XLA
 
     outlines: list[Outline] = []
 
     def flat(anchor: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = arguments.outline.fill(tensors)
-        results = pack(function(*args, **kwargs))
+        results = flatten(function(*args, **kwargs))
         outlines.append(results.outline)
         return (*results.tensors, anchor.clone())
 

@@ -18,7 +18,7 @@ from tpuloop.backends.base import Backend, Layout, gradients, replace_tensors, s
 from tpuloop.checkpoint import snapshot
 from tpuloop.checkpoint.manifest import checksum
 from tpuloop.checkpoint.slices import Box, tensor_checksum
-from tpuloop.data.feed import Step
+from tpuloop.data.feed import TrainBatch
 from tpuloop.data.seeding import Purpose, have_drawn, next_draws
 from tpuloop.engine import Engine
 from tpuloop.errors import Error, describe
@@ -39,14 +39,14 @@ def follow(
     """
     launch = engine._tpuloop
     for taken, state in enumerate(engine.steps(), 1):
-        backend, step = launch.backend, launch.feed.latest
-        assert step is not None
+        backend, batch = launch.backend, launch.feed.latest
+        assert batch is not None
         launch.checkpointer.wait()
         row = {
             "step": state.step,
             "rank": engine.rank,
             "setup": _setup(engine, backend),
-            "facts": dict(_facts(state, backend, step, launch.stepper.read())),
+            "facts": dict(_facts(state, backend, batch, launch.stepper.read())),
         }
         (notes / f"{state.step}-{engine.rank}.json").write_text(json.dumps(row))
         if state.step == save:
@@ -131,10 +131,10 @@ def _setup(engine: Engine, backend: Backend) -> dict[str, Any]:
 
 
 def _facts(
-    state: State, backend: Backend, step: Step, values: dict[str, float]
+    state: State, backend: Backend, batch: TrainBatch, values: dict[str, float]
 ) -> Iterator[tuple[str, Any]]:
     """In the order in which a step makes them, so that the first to differ is nearest the cause."""
-    tensors = [tensor for batch in step.micro_batches for tensor in batch.tensors]
+    tensors = [tensor for micro in batch.micro_batches for tensor in micro.tensors]
     yield "the batch", _digest(backend.device.read(tensors))
     yield "the learning rate", repr(values.pop("train/lr"))
     yield "the loss", repr(values.pop("train/loss", None))

@@ -27,7 +27,7 @@ from tpuloop.data.seeding import (
     seeded_entropy,
 )
 from tpuloop.errors import Error
-from tpuloop.values import Packed, digest, fields_of, pack, rebuild
+from tpuloop.values import FlatTree, digest, fields_of, flatten, rebuild
 
 Collate = Callable[[list[Any]], Any]
 # Which short batches at the end of an eval are filled up with copies, to keep their shape. "pairs"
@@ -84,30 +84,32 @@ class Source:
     def rows(self) -> int:
         return self.size // self.ranks
 
-    def __getitem__(self, start: int) -> Packed:
+    def __getitem__(self, start: int) -> FlatTree:
         """This rank's rows of the batch that begins at the position `start`."""
         return self.noted(lambda: self.make(start))
 
-    def make(self, start: int) -> Packed:
+    def make(self, start: int) -> FlatTree:
         raise NotImplementedError
 
-    def noted(self, make: Callable[[], Packed]) -> Packed:
+    def noted(self, make: Callable[[], FlatTree]) -> FlatTree:
         """The batch, with what was found while it was made."""
         began = time.perf_counter()
         before = {name: digest(obj.state_dict()) for name, obj in self.tracked.items()}
         with seeded_entropy():
-            packed = make()
+            flat = make()
         for name, obj in self.tracked.items():
             if digest(obj.state_dict()) != before[name]:
                 text = f"the tracked {name} changes as samples are made"
                 self.notes.append(Note("needs no workers", text))
         notes, self.notes = tuple(self.notes), []
-        return Packed(*packed[:3], notes, time.perf_counter() - began)
+        return FlatTree(*flat[:3], notes, time.perf_counter() - began)
 
     def own_positions(self, start: int) -> range:
         return range(start + self.rank * self.rows, start + (self.rank + 1) * self.rows)
 
-    def eval_batch(self, samples: list[Any], indices: Sequence[int], real: int, at: int) -> Packed:
+    def eval_batch(
+        self, samples: list[Any], indices: Sequence[int], real: int, at: int
+    ) -> FlatTree:
         """A batch, and which of its rows are examples: the first `real` samples are.
 
         A rank with no example still gets a batch, since the others may need its shards.
@@ -116,7 +118,7 @@ class Source:
         if self.padding != "none" or real in (0, rows):
             batch = self.join(samples, indices, Purpose.EVAL_COLLATE, at)
             if self.padding == "all" or real in (0, rows) or not isinstance(batch, Mapping):
-                return pack((batch, torch.arange(rows) < real))
+                return flatten((batch, torch.arange(rows) < real))
         return self.eval_batch(samples[:real], indices[:real], real, at)
 
     def join(self, samples: list[Any], indices: Sequence[int], purpose: Purpose, at: int) -> Any:
@@ -241,7 +243,7 @@ class TrainSource(Source):
         self.length = len(self.dataset)
         self._seeder = SampleSeeder()
 
-    def __getitem__(self, start: int) -> Packed:
+    def __getitem__(self, start: int) -> FlatTree:
         batch = super().__getitem__(start)
         if self.generators.refresh() | bool(self.collate and self.collates_generators.refresh()):
             return super().__getitem__(start)  # it made a generator on first use, which had no seed
@@ -259,7 +261,7 @@ class TrainSource(Source):
         with self.generators.borrowed():
             return self._seeder.make(sample, range(len(indices)), seeds)
 
-    def make(self, start: int) -> Packed:
+    def make(self, start: int) -> FlatTree:
         positions = self.own_positions(start)
         indices: list[int] = []
         seeds: list[list[int]] = []
@@ -269,15 +271,15 @@ class TrainSource(Source):
             indices += block_indices[part].tolist()
             seeds += block_seeds[part].tolist()
         if self.collate is None and (batch := _gathered(self.dataset, indices)):
-            return pack(batch)
+            return flatten(batch)
         samples = self._samples(indices, seeds)
-        return pack(self.join(samples, indices, Purpose.COLLATE, positions.start))
+        return flatten(self.join(samples, indices, Purpose.COLLATE, positions.start))
 
 
 class EvalSource(TrainSource):
     """Gives a batch, and which of its rows are real: the last sample may fill the last batch."""
 
-    def make(self, start: int) -> Packed:
+    def make(self, start: int) -> FlatTree:
         positions, last = self.own_positions(start), self.length - 1
         indices = [min(position, last) for position in positions]
         seeds = sample_seeds(self.seed, Purpose.EVAL_SAMPLE, np.array(indices, dtype=np.uint64))

@@ -30,7 +30,7 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error, some
 from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import Cursor, State
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _FEWEST_STEPS = 4  # workers that last for fewer, twice in a row, cost more than they save
 
@@ -39,8 +39,10 @@ ToDevice = Callable[[Iterator[list[Tensor]], int, bool], Generator[list[Tensor]]
 Checksums = dict[str, str]  # of this rank's next batch, and of how it was made
 
 
-class Step(NamedTuple):
-    micro_batches: list[Packed]  # this rank's rows, on the device
+class TrainBatch(NamedTuple):
+    """The data of one step."""
+
+    micro_batches: list[FlatTree]  # this rank's rows, on the device
     cursor: Cursor  # where the data will stand once they are trained on
     is_as_saved: bool | None  # for a resume's first step: whether the checkpoint expected it
 
@@ -77,14 +79,14 @@ class Feed:
         self.state: State = options.engine.state
         self.adapted: Collate | None = None  # goes around `collate`, to suit the model
         self.expected: Checksums = {}  # what the checkpoint says of the first batch
-        self.latest: Step | None = None
+        self.latest: TrainBatch | None = None
         self.generators, self._collates_generators = OwnGenerators(dataset), OwnGenerators(None)
         self._parts = {name: dataset, "data.collate": collate}
         self._tracked: dict[str, Any] = {}  # the objects in State that the data has a part in
         self._odd_batch: str | None = None  # why the latest batch may fail in the user's code
 
-        self._batches: Generator[Packed] | None = None
-        self._ahead: list[Packed] | Exception | None = None  # what a save has fetched
+        self._batches: Generator[FlatTree] | None = None
+        self._ahead: list[FlatTree] | Exception | None = None  # what a save has fetched
         self._copies: Copies | None = None  # while there are batches that hooks could outdate
         self._workers, self._suits_workers = options.workers.count, True
         self._started_at, self._was_brief, self._may_look_ahead = 0, False, False
@@ -95,8 +97,8 @@ class Feed:
         self.generators = OwnGenerators(self.dataset, self._tracked)
         self._collates_generators = OwnGenerators(self.adapted or self.collate, self._tracked)
 
-    def next_step(self) -> Step | None:
-        """The step that follows State's cursor, or None if a stream's last epoch is over."""
+    def next_batch(self) -> TrainBatch | None:
+        """The batch that follows State's cursor, or None if a stream's last epoch is over."""
         began, counter, self._may_look_ahead = time.perf_counter(), self.options.workers, True
         micro_batches, self._ahead = self._upcoming_on_all_ranks(), None
         counter.making_times.append(micro_batches[0].making_s)
@@ -110,7 +112,7 @@ class Feed:
             if then.get("split") == now["split"]:
                 is_as_saved = not self.options.group.all_max([then.get("batch") != now["batch"]])[0]
         cursor = self.cursor_after(micro_batches[-1])
-        self.latest = None if cursor is None else Step(micro_batches, cursor, is_as_saved)
+        self.latest = None if cursor is None else TrainBatch(micro_batches, cursor, is_as_saved)
         return self.latest
 
     def next_checksums(self, may_save_again: bool) -> Checksums:
@@ -136,7 +138,7 @@ class Feed:
         if batches:
             batches.close()
 
-    def _upcoming_on_all_ranks(self) -> list[Packed]:
+    def _upcoming_on_all_ranks(self) -> list[FlatTree]:
         """If that fails on any rank, all raise, with the state as it was."""
         tracked, own = [] if self._workers else self._tracked.values(), None
         kept = [(o, copy.deepcopy(o.state_dict())) for o in tracked if not isinstance(o, nn.Module)]
@@ -155,7 +157,7 @@ class Feed:
             raise
         return batches
 
-    def _upcoming(self) -> list[Packed]:
+    def _upcoming(self) -> list[FlatTree]:
         """Batches that were made before a hook changed the data are dropped, and made again."""
         self.options.watchdog.phase(Phase.DATA)
         if self._copies:
@@ -195,7 +197,7 @@ class Feed:
             "from here on. Set data.workers: 0 to do so from the start."
         )
 
-    def _start(self) -> Generator[Packed]:
+    def _start(self) -> Generator[FlatTree]:
         config, state = self.options.config, self.state
         size = config.data.batch_size // config.train.accumulate
         end = state.samples + (state.total_steps - state.step) * config.data.batch_size
@@ -209,7 +211,7 @@ class Feed:
 
     def fetch(
         self, source: Source, starts: range, workers: int | None = None, on_host: bool = False
-    ) -> Generator[Packed]:
+    ) -> Generator[FlatTree]:
         """The batches at `starts`. Close the generator to end its workers."""
         options = self.options
         workers = min(options.workers.count if workers is None else workers, source.most_workers)
@@ -218,7 +220,7 @@ class Feed:
         if workers and self._suits_workers:
             from tpuloop.data.processes import bucket_clients, has_grpc, in_workers
 
-            def run(forks: bool) -> Generator[Packed]:
+            def run(forks: bool) -> Generator[FlatTree]:
                 with in_workers(source, starts, workers, options.pin_memory, forks) as batches:
                     yield from _send(batches, to_device, source.rows, ahead=True)
 
@@ -244,7 +246,7 @@ class Feed:
         collate = self.adapted or self.collate
         return self.dataset, size, self.options.config.seed, collate, *own, group.rank, group.size
 
-    def handle_notes(self, batches: list[Packed]) -> None:
+    def handle_notes(self, batches: list[FlatTree]) -> None:
         """Act on what was found while they were made."""
         self._odd_batch = None
         for note in (note for batch in batches for note in batch.notes):
@@ -271,7 +273,7 @@ class Feed:
         """What makes micro-batches of `size` samples."""
         return TrainSource(*self.source_arguments(size), shuffle=self.options.config.data.shuffle)
 
-    def cursor_after(self, last: Packed) -> Cursor | None:
+    def cursor_after(self, last: FlatTree) -> Cursor | None:
         """The cursor after the step that ends with `last`, or None if the data is over."""
         return Cursor(self.state.samples + self.options.config.data.batch_size)
 
@@ -280,13 +282,13 @@ class Feed:
         source = EvalSource(*self.source_arguments(self.options.eval_batch_size), padding=padding)
         starts = range(0, source.length, source.size)
         with contextlib.closing(self.fetch(source, starts)) as batches:
-            for start, packed in zip(starts, batches, strict=True):
+            for start, flat in zip(starts, batches, strict=True):
                 examples = sum(position < source.length for position in source.own_positions(start))
-                self.handle_notes([packed])
-                contents, real = packed.unpack()
+                self.handle_notes([flat])
+                contents, real = flat.unflatten()
                 yield EvalBatch(contents, real, examples, start + source.size > source.length)
 
-    def checksums(self, micro_batches: list[Packed]) -> Checksums:
+    def checksums(self, micro_batches: list[FlatTree]) -> Checksums:
         config = self.options.config
         split = self.options.group.size, config.data.batch_size, config.train.accumulate
         contents = [(batch.outline.tree, list(batch.on_host)) for batch in micro_batches]
@@ -308,10 +310,10 @@ class Feed:
 
 
 def _send(
-    batches: Iterator[Packed | Error], to_device: ToDevice | None, rows: int, ahead: bool
-) -> Iterator[Packed]:
+    batches: Iterator[FlatTree | Error], to_device: ToDevice | None, rows: int, ahead: bool
+) -> Iterator[FlatTree]:
     """MpDeviceLoader would take an error for the end of the data, so errors go around it."""
-    waiting: collections.deque[Packed] = collections.deque()
+    waiting: collections.deque[FlatTree] = collections.deque()
     errors: list[BaseException] = []
 
     def tensors() -> Generator[list[Tensor]]:

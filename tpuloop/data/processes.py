@@ -30,7 +30,7 @@ from tpuloop.data.seeding import search_data
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT, STOP_SIGNALS, die_with_parent
 from tpuloop.state import State
-from tpuloop.values import CONTAINERS, Packed, digest, is_scalar, is_users, items_of
+from tpuloop.values import CONTAINERS, FlatTree, digest, is_scalar, is_users, items_of
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _CLIENTS = ("gcsfs.core", "GCSFileSystem"), ("s3fs.core", "S3FileSystem")
@@ -103,7 +103,7 @@ def bucket_clients() -> list[Any]:
 # In a worker
 
 
-def _make(source: Any, start: int) -> Packed | Error:
+def _make(source: Any, start: int) -> FlatTree | Error:
     """Hands a worker's DataError over as it is: DataLoader would wrap it in a second traceback."""
     try:
         return _share(source[start])
@@ -155,7 +155,7 @@ def _take_children_along() -> list[int]:
     return pipe
 
 
-def _share(batch: Packed) -> Packed:
+def _share(batch: FlatTree) -> FlatTree:
     """For a worker. DataLoader would do this on a thread that drops the batch if it fails."""
     try:
         for tensor in batch.tensors:
@@ -176,7 +176,7 @@ class _PickledSource:
         self._path = path
         self._source: Source | None = None
 
-    def __getitem__(self, start: int) -> Packed:
+    def __getitem__(self, start: int) -> FlatTree:
         self._source = self._source or self._load()
         return self._source[start]
 

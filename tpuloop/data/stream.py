@@ -32,7 +32,7 @@ from tpuloop.errors import ConfigError
 from tpuloop.process import warn_once, watching
 from tpuloop.search import Guard, Search, roots
 from tpuloop.state import STREAM, Cursor
-from tpuloop.values import Packed, map_leaves, pack
+from tpuloop.values import FlatTree, flatten, map_leaves
 
 _COMPARED = 8  # samples that ranks compare, to see whether they have one stream or one each
 _END = object()
@@ -283,12 +283,12 @@ class StreamFeed(Feed):
                     filler = next(last for last in group.all_gather(samples[-1:]) if last)
                 samples += filler * (source.rows - count)
                 own = source.own_positions(start)
-                packed = source.noted(
+                flat = source.noted(
                     functools.partial(source.eval_batch, samples, own, count, own[0])
                 )
-                self.handle_notes([packed])
-                (tensors,) = self.options.to_device(iter([packed.tensors]), source.rows, False)
-                contents, real = packed.outline.fill(tensors)
+                self.handle_notes([flat])
+                (tensors,) = self.options.to_device(iter([flat.tensors]), source.rows, False)
+                contents, real = flat.outline.fill(tensors)
                 yield EvalBatch(contents, real, count, bool(padded))
             if start == 0:
                 raise ConfigError("the stream to score is empty")
@@ -313,18 +313,18 @@ class StreamFeed(Feed):
     def can_seek(self) -> bool:
         return why_read_again(self.dataset) is None
 
-    def checksums(self, micro_batches: list[Packed]) -> Checksums:
+    def checksums(self, micro_batches: list[FlatTree]) -> Checksums:
         first = getattr(micro_batches[0].position, "first_sample", "")
         return super().checksums(micro_batches) | {"first sample": first}
 
     def fetch(
         self, source: Source, starts: range, workers: int | None = None, on_host: bool = False
-    ) -> Generator[Packed]:
+    ) -> Generator[FlatTree]:
         assert isinstance(source, StreamSource)
         with watching(lambda: source.pulse.value, self.options.watchdog.beat):  # also in a worker
             yield from super().fetch(source, starts, workers, on_host)
 
-    def cursor_after(self, last: Packed) -> Cursor | None:
+    def cursor_after(self, last: FlatTree) -> Cursor | None:
         """The shortest stream ends the epochs for all ranks."""
         config, state, position = self.options.config, self.state, last.position
         over, epoch = self.options.group.all_max([not position, position.epoch if position else 0])
@@ -369,18 +369,18 @@ class StreamSource(Source):
     _reader: Reader | None = None
     most_workers = 1
 
-    def make(self, start: int) -> Packed:
+    def make(self, start: int) -> FlatTree:
         is_first = self._reader is None
         with self.generators.borrowed() if self.hooks_draw else contextlib.nullcontext():
             samples = self._read()
         if len(samples) < self.wanted:
-            return pack(None)
+            return flatten(None)
         rows, positions = self.own_rows(samples), self.own_positions(start)
         spare = map_leaves(rows, Tensor, Tensor.clone) if is_first and self.collate else None
         batch = self.join(rows, positions, Purpose.COLLATE, positions.start)
         if self.collates_generators.refresh() and spare:  # one was made on first use, with no seed
             batch = self.join(spare, positions, Purpose.COLLATE, positions.start)
-        return pack(batch)._replace(position=self.start)
+        return flatten(batch)._replace(position=self.start)
 
     def _read(self) -> list[Any]:
         if self._reader is None:  # only now, since this may be a worker

@@ -26,7 +26,7 @@ from tpuloop.data.seeding import search_data
 from tpuloop.errors import Error
 from tpuloop.search import Found, Guard, Search, roots
 from tpuloop.state import HOOKS, Cursor, State
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _FOLDER = "/dev/shm"
 _SIGNS = re.compile(r"out of shared memory|file </torch_.*No space left")
@@ -74,7 +74,7 @@ class WorkerCount:
         self._limit, self._can_restart = limit, can_restart
         self._steps, self._waited_s, self._since = 0, 0.0, time.perf_counter()
 
-    def observe(self, batches: Sequence[Packed], waited_s: float) -> bool:
+    def observe(self, batches: Sequence[FlatTree], waited_s: float) -> bool:
         """Of one step. Returns whether the count has changed."""
         self._steps += 1
         self._waited_s += waited_s
@@ -117,7 +117,7 @@ def _cores() -> int:
     return min(own or 1, (os.cpu_count() or 1) // _ranks_here())
 
 
-def _room(batch: Packed) -> int:
+def _room(batch: FlatTree) -> int:
     """The workers that this rank has cores and memory for, if each copied all of the process."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):  # there is none, or it is "max"

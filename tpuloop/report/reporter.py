@@ -15,7 +15,7 @@ from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.run_folder import Lease
 from tpuloop.config.schema import Config
 from tpuloop.data import chats_of, parts_of
-from tpuloop.data.feed import Feed, Step
+from tpuloop.data.feed import Feed, TrainBatch
 from tpuloop.data.padding import PadCollate
 from tpuloop.distributed.control import Control
 from tpuloop.distributed.watchdog import Phase
@@ -87,17 +87,17 @@ class Reporter:
             say(line)
 
     @contextlib.contextmanager
-    def step_scope(self, step: Step) -> Iterator[None]:
+    def step_scope(self, batch: TrainBatch) -> Iterator[None]:
         """Goes around each step."""
         state = self._state
         if self._steps == 0:
-            self._before_first_step(step)
-        self._speed.count(step.micro_batches)
+            self._before_first_step(batch)
+        self._speed.count(batch.micro_batches)
         first, last = self._config.log.profile or (0, 0)
         if state.step + 1 == first or (self._steps == 0 and first <= state.step < last):
             with _profile_may_fail():
                 self._profiling.enter_context(self._profile(f"steps-{state.step + 1}-{last}"))
-        with self._monitor(state.step + 1, step.micro_batches):
+        with self._monitor(state.step + 1, batch.micro_batches):
             yield
         if state.step == last:
             with _profile_may_fail():
@@ -111,9 +111,9 @@ class Reporter:
         if self._steps % _SETTLING_STEPS == 0:
             self._check_data_time()
 
-    def _before_first_step(self, step: Step) -> None:
-        if self._check and step.is_as_saved is not None:
-            self._check.first_batch(step.is_as_saved)
+    def _before_first_step(self, batch: TrainBatch) -> None:
+        if self._check and batch.is_as_saved is not None:
+            self._check.first_batch(batch.is_as_saved)
         self._backend.device.announce_compile("the first steps")
         if self._recorder and shows_bars():
             total = self._state.known_steps

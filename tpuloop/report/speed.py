@@ -13,7 +13,7 @@ from torch import Tensor
 from tpuloop.backends.base import Layout
 from tpuloop.process import say
 from tpuloop.state import State
-from tpuloop.values import Packed, blank, tensors_in
+from tpuloop.values import FlatTree, blank, tensors_in
 
 Shapes = tuple[torch.Size, ...]
 
@@ -53,7 +53,7 @@ class Speedometer:
         self._counts.clear()
         self._batches.clear()
 
-    def count(self, micro_batches: list[Packed]) -> None:
+    def count(self, micro_batches: list[FlatTree]) -> None:
         self._steps += 1
         for batch in micro_batches:
             shapes = tuple([tensor.shape for tensor in batch.tensors if not tensor.is_nested])
@@ -87,7 +87,7 @@ class Speedometer:
 
     def _flops_of(self, shapes: Shapes) -> float:
         if shapes not in self._flops and len(self._flops) < _MOST_COUNTS:
-            from tpuloop.backends.dry_run import count_flops
+            from tpuloop.backends.flops import count_flops
 
             self._flops[shapes] = count_flops(self._state.model, self._batches[shapes])
         nearest = min(self._flops, key=lambda known: abs(_size(known) - _size(shapes)))

@@ -27,7 +27,7 @@ from tpuloop.training import entries
 from tpuloop.training.attributes import Attributes
 from tpuloop.training.structure import FrozenWeights, Structure
 
-_NEXT_BATCH_S = 5  # the longest that a commit waits for that batch's checksum
+_NEXT_BATCH_S = 5  # the longest that a commit waits for the next batch's checksum
 _USUAL_BYTES_PER_S = 200e6  # until a save has been timed
 
 

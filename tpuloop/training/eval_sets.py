@@ -84,7 +84,7 @@ def _read(feed: Feed) -> list[float]:
     )
     starts = range(0, length, length // _SAMPLES | 1)  # odd, to miss no half of a pattern
     with contextlib.closing(feed.fetch(source, starts, on_host=True)) as samples:
-        return [_number(sample.unpack()[0]) for sample in samples]
+        return [_number(sample.unflatten()[0]) for sample in samples]
 
 
 def _is_same(first: list[float], second: list[float]) -> bool:

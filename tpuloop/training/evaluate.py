@@ -16,7 +16,7 @@ from tpuloop.distributed.watchdog import Phase, Watchdog
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import is_overridden
-from tpuloop.values import map_leaves, pack, tensors_in
+from tpuloop.values import flatten, map_leaves, tensors_in
 
 T = TypeVar("T")
 Values = dict[str, Any]  # a CPU tensor, or a list, with a row for each example
@@ -115,8 +115,8 @@ class Evaluator:
         self, feed: Feed, batch: EvalBatch, fn: Callable[[Any], Any], is_own: bool
     ) -> Values:
         layout, rows = self._backend.layout, len(batch.real)
-        packed = pack(batch.contents)
-        layout.check_batch(packed)
+        flat = flatten(batch.contents)
+        layout.check_batch(flat)
         layout.begin_micro_batch()
         self.batch = batch
         try:
@@ -131,7 +131,7 @@ class Evaluator:
         try:
             return _checked(result, rows, rows * layout.replicas // layout.group.size)
         except Error:
-            given = {len(tensor) for tensor in packed.tensors if tensor.dim()}
+            given = {len(tensor) for tensor in flat.tensors if tensor.dim()}
             if feed.collate is None or len(given) != 1 or rows in given:
                 raise
         raise Error(
@@ -157,10 +157,10 @@ class Evaluator:
         backend.sync()
         own_rows = backend.layout.own_rows
         values = {name: own_rows(v) if isinstance(v, Tensor) else v for name, v in values.items()}
-        packed = pack({name: rows for name, rows in values.items() if tensors_in(rows)})
-        copies = backend.device.read(packed.tensors)
+        flat = flatten({name: rows for name, rows in values.items() if tensors_in(rows)})
+        copies = backend.device.read(flat.tensors)
         halves = torch.bfloat16, torch.float16
-        return values | packed.outline.fill([t.float() if t.dtype in halves else t for t in copies])
+        return values | flat.outline.fill([t.float() if t.dtype in halves else t for t in copies])
 
     def _summarize(self, values: Values, prefix: str) -> dict[str, Any]:
         summary, row = self._engine.summarize(values), {}

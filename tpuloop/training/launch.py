@@ -11,7 +11,7 @@ from tpuloop.backends.base import Backend
 from tpuloop.checkpoint.run_folder import Lease
 from tpuloop.config.schema import Config
 from tpuloop.data import packs_of
-from tpuloop.data.feed import Feed, Step
+from tpuloop.data.feed import Feed, TrainBatch
 from tpuloop.data.seeding import Purpose
 from tpuloop.data.workers import explaining_shared_memory
 from tpuloop.distributed.control import Control, Requests, stopped_by
@@ -39,7 +39,7 @@ Ending = Literal["finished", "stopped", "out of time"]
 
 
 class Launch:
-    """An engine keeps one for good. Each `fit`, `steps` or `evaluate` builds its parts afresh."""
+    """Holds the parts of the latest launch: each `fit`, `steps` or `evaluate` builds them anew."""
 
     config: Config
     state: State
@@ -72,33 +72,33 @@ class Launch:
 
     # The phases of the loop, in their order
 
-    def next_step(self) -> Step | None:
+    def next_batch(self) -> TrainBatch | None:
         try:
-            step = self.feed.next_step()
+            batch = self.feed.next_batch()
         except Exception as error:  # save the completed steps before a data error ends the run
             if self.state.step > self._first_step and self._save_if_all_ranks_failed(error):
                 say(f"Saving step {self.state.step}, since the data has failed.")
             raise
-        if step is None:  # a stream's last epoch is over
+        if batch is None:  # a stream's last epoch is over
             self.state.progress.finished = "length"
-        return step
+        return batch
 
-    def prepare(self, step: Step) -> Step:
+    def prepare(self, batch: TrainBatch) -> TrainBatch:
         if not is_overridden(self.engine, "prepare"):
-            return step
+            return batch
         from tpuloop.training.prepare import prepared
 
         self.watchdog.phase(Phase.STEP)
         call = functools.partial(prepared, self.engine, self.backend, self.stepper)
         with self._modes.recording(), self.feed.annotating_errors():
-            batches = [call(batch, taken) for taken, batch in enumerate(step.micro_batches)]
+            results = [call(micro, taken) for taken, micro in enumerate(batch.micro_batches)]
         self._after_user_code()
-        return step._replace(micro_batches=batches)
+        return batch._replace(micro_batches=results)
 
     @contextlib.contextmanager
-    def step_scope(self, step: Step) -> Iterator[None]:
+    def step_scope(self, batch: TrainBatch) -> Iterator[None]:
         with (
-            self.reporter.step_scope(step),
+            self.reporter.step_scope(batch),
             self.stepper.step_scope(),
             self.feed.annotating_errors(),
         ):
@@ -118,17 +118,22 @@ class Launch:
             self.state.progress.unlogged = {}
 
     def check(self) -> None:
+        """Raise what has gone wrong in the background, or would go wrong at a later save."""
         if self.checkpointer.writer.error:
             self.checkpointer.wait()  # which raises it
         if self._is_first_step and self.state.step > self._first_step:
             self._is_first_step = False
             self.checkpointer.check_can_save()  # hooks have now had a chance to change the state
         self.stepper.drain_losses(self.step_runner.needs_sync)
-        if (self.state.step - self._first_step).bit_count() == 1:  # most compiles come early
-            self._keep_compiled()
+        if (self.state.step - self._first_step).bit_count() == 1:  # steps 1, 2, 4, 8 and so on
+            self._keep_compiled()  # most compiles come early
 
     def run_eval(self) -> None:
-        """Run the periodic eval if one is pending, or else the closing one."""
+        """Run the periodic eval if one is pending, or else the closing one.
+
+        Only a periodic eval may steer training. A run that has ended can be made longer, and must
+        then equal one that had that length from the start, and so had no closing eval here.
+        """
         config, state = self.config.eval, self.state
         periodic = state.progress.eval_pending
         try:
@@ -159,8 +164,8 @@ class Launch:
         self._read_step()  # refuses any step so far whose loss was not finite, logged or not
         self.step_runner.verify_replay()
         self.reporter.count_compiles("training")
-        next_batch = functools.partial(self.feed.next_checksums, self._early_exit is not None)
-        self.checkpointer.save(next_batch, self.reporter.flush, self.control.heard)
+        checksums = functools.partial(self.feed.next_checksums, self._early_exit is not None)
+        self.checkpointer.save(checksums, self.reporter.flush, self.control.heard)
         self.control.restart_save_timer()
         self._keep_compiled()
 
@@ -228,7 +233,7 @@ class Launch:
                 memory.check_disk(config, state, lease.folder)
             self.resumer.restore(attributes)
             if state.step == 0:
-                self._before_first_step()
+                self._start_run()
             build.check_schedule_length(state)
             with backend.layout.on_one_rank("save_extras"):
                 if backend.group.rank == 0:
@@ -254,8 +259,8 @@ class Launch:
         if self.control.signal:
             raise stopped_by(self.control.signal)
 
-    def _before_first_step(self) -> None:
-        """Of the run. A resume has no need of these."""
+    def _start_run(self) -> None:
+        """What only a launch that begins at step 0 does."""
         self.watchdog.phase(Phase.BUILDING, bounded=False)
         feeds = self.feed, *self.eval_feeds.values()
         if packed := [feed for feed in feeds if packs_of(feed.dataset)]:
@@ -270,14 +275,14 @@ class Launch:
         self.checkpointer.begin(resumer.checkpoint, resumer.is_from_run_dir)
         notes = [footprint, *resumer.describe(), *self._eval_sets.follow(state)]
         notes += self._modes.begin()
-        if resumer.moves_in:  # so that run_dir is all that a later launch needs
-            resumer.bring_along(lease)
+        if resumer.changes_folder:  # so that run_dir is all that a later launch needs
+            resumer.copy_from_source(lease)
             self.control.request_save()
         state.progress.eval_pending &= bool(self.eval_feeds)
         self._first_step, self._is_first_step = state.step, True
         self.reporter = Reporter(state, backend, self.feed, lease, trackers, resumer.findings())
         self.reporter.opening(notes)
-        self.feed.expected = resumer.next_batch()
+        self.feed.expected = resumer.expected_checksums()
         self._early_exit = None
         if yields:
             from tpuloop.training.early_exit import EarlyExit

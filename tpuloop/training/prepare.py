@@ -10,10 +10,12 @@ from tpuloop.backends.base import Backend
 from tpuloop.data.seeding import Purpose
 from tpuloop.errors import Error
 from tpuloop.training.step import Stepper
-from tpuloop.values import Packed, pack
+from tpuloop.values import FlatTree, flatten
 
 
-def prepared(engine: Any, backend: Backend, stepper: Stepper, batch: Packed, taken: int) -> Packed:
+def prepared(
+    engine: Any, backend: Backend, stepper: Stepper, batch: FlatTree, taken: int
+) -> FlatTree:
     """`taken` is the number of this micro-batch in its step."""
     layout = backend.layout
     backend.seed(Purpose.PREPARE, engine.state.step, taken, layout.replica)
@@ -26,16 +28,16 @@ def prepared(engine: Any, backend: Backend, stepper: Stepper, batch: Packed, tak
             backend.autocast(),
             layout.quick_reads(),
         ):
-            result = engine.prepare(batch.unpack())
+            result = engine.prepare(batch.unflatten())
     finally:
         layout.end_passes()
     if result is None:
         raise Error("prepare() should return the batch that loss() gets, and returned nothing")
-    packed = pack(result)
-    if packed.tensors and not any(tensor.numel() for tensor in packed.tensors):
+    flat = flatten(result)
+    if flat.tensors and not any(tensor.numel() for tensor in flat.tensors):
         raise Error("prepare() returned no rows. To train on none, give loss() a weight of 0.")
     backend.sync(engine.state.tensors)
-    return packed._replace(tensors=_spread(packed.tensors, backend))
+    return flat._replace(tensors=_spread(flat.tensors, backend))
 
 
 def _spread(tensors: list[Tensor], backend: Backend) -> list[Tensor]:

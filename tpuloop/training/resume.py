@@ -93,7 +93,7 @@ class Resumer:
         return config.resume_reset
 
     @property
-    def moves_in(self) -> bool:
+    def changes_folder(self) -> bool:
         """Whether a run from `resume_from` goes on in run_dir as it was."""
         return self.checkpoint is not None and not self.is_from_run_dir and not self._resets
 
@@ -183,8 +183,8 @@ class Resumer:
         if self._group.rank == 0 and self._candidates and self.is_from_run_dir:
             lease.set_aside(self._candidates.damaged)
 
-    def bring_along(self, lease: Lease) -> None:
-        """For a run that `moves_in`: copy what its checkpoint lacks."""
+    def copy_from_source(self, lease: Lease) -> None:
+        """For a run that `changes_folder`: copy its best checkpoint and its records to run_dir."""
         from tpuloop.checkpoint import moving
 
         source, progress = self.checkpoint, self._state.progress
@@ -257,7 +257,7 @@ class Resumer:
         same_evals = not any("eval" in each.key for each in self._review.changes)
         return Resume(changed, same_evals) if self.checkpoint else None
 
-    def next_batch(self) -> dict[str, str]:
+    def expected_checksums(self) -> dict[str, str]:
         """The checksums that this rank's first batch should have."""
         ranks = self.checkpoint.manifest.next_batch if self.checkpoint else []
         return ranks[self._group.rank % len(ranks)] if ranks else {}

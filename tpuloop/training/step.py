@@ -28,14 +28,14 @@ from tpuloop.training.scalars import (
     scalar,
     split_loss,
 )
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 if TYPE_CHECKING:
     from tpuloop.training.skip import Skipper
 
 
 class Stepper:
-    """Calls the engine's `update`, which calls `backward` and `optimizer_step` here.
+    """`run` calls the engine's `update`, which calls `backward` and `optimizer_step` here.
 
     With `train.compile`, a device wraps it in an object that has the same `run`, `needs_sync`,
     `after_user_code` and `verify_replay`.
@@ -77,7 +77,7 @@ class Stepper:
         self._is_our_step = False
         # A compiler's replacement for `optimizer.step()`, and what else that does:
         self._step_optimizer: Callable[[Optimizer], None] | None = None
-        self._clips = self._skips_on_device = False
+        self._replacement_clips = self._skips_on_device = False
 
     @contextlib.contextmanager
     def step_scope(self) -> Iterator[None]:
@@ -95,13 +95,14 @@ class Stepper:
 
     def run(
         self,
-        micro_batches: list[Packed],
+        micro_batches: list[FlatTree],
         update: Callable[[Sequence[Any]], None] | None = None,
         step_optimizer: Callable[[Optimizer], None] | None = None,
         clips: bool = False,
     ) -> None:
         """A compiler may replace `update`, and `optimizer.step()` with one that also `clips`."""
-        batches, self._clips = [batch.unpack() for batch in micro_batches], clips
+        batches = [batch.unflatten() for batch in micro_batches]
+        self._replacement_clips = clips
 
         def work() -> None:
             with self.skippable():
@@ -258,7 +259,7 @@ class Stepper:
 
     def _clip(self, optimizer: Optimizer) -> Tensor | None:
         """Returns the gradients' norm, if anything needs it."""
-        if self._clips or not (self.clip_norm or self.skipper):
+        if self._replacement_clips or not (self.clip_norm or self.skipper):
             return None
         parameters = parameters_of(optimizer)
         norm = self.layout.grad_norm(parameters)

@@ -20,7 +20,7 @@ from tpuloop.backends.torchtpu.patches import before_each_read
 from tpuloop.backends.torchtpu.step import CompiledUpdate
 from tpuloop.process import warn_once
 from tpuloop.state import State
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _CACHE = "TORCH_TPU_TIER3_COMPILATION_CACHE_ROOT"
 _HOSTS_CACHE, _IN_MEMORY = "TORCH_TPU_TIER2_COMPILATION_CACHE", Path("/dev/shm/torch_tpu_cache")
@@ -104,7 +104,7 @@ class Diagnostics:
         self._read_at: str | None = None
 
     @contextlib.contextmanager
-    def step(self, number: int, batches: Sequence[Packed]) -> Iterator[None]:
+    def step(self, number: int, batches: Sequence[FlatTree]) -> Iterator[None]:
         self._steps += 1
         is_due = 1 < self._steps <= _FIRST_LOOKS or number % _LOOK_EVERY == 0
         looks = is_due and self._read_at is None

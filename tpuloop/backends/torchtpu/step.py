@@ -18,7 +18,7 @@ from tpuloop.process import say, say_once
 from tpuloop.search import Found, Search, Slot, roots
 from tpuloop.state import State, is_overridden, parameters_of
 from tpuloop.training.step import Stepper
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _OPTIONS: Any = {"backend": "tpu", "dynamic": False}
 _CONSTANT = "self.config", "self.state.config", "self.state.total_steps", "self.state.known_steps"
@@ -40,7 +40,7 @@ class CompiledUpdate:
         else:
             self._loss = torch.compile(lambda batch: stepper.engine.loss(batch), **_OPTIONS)
 
-    def run(self, micro_batches: list[Packed]) -> None:
+    def run(self, micro_batches: list[FlatTree]) -> None:
         is_default = not is_overridden(self._stepper.engine, "update")
         update = self._update if self._loss and is_default else None
         try:

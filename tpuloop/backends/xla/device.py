@@ -28,7 +28,7 @@ from tpuloop.distributed.group import Group
 from tpuloop.errors import Error
 from tpuloop.process import NO_CONTEXT, warn_once
 from tpuloop.state import State
-from tpuloop.values import Packed
+from tpuloop.values import FlatTree
 
 _FIRST_LOOKS, _LOOK_EVERY = 64, 17  # a prime, so that it meets hooks that act every n steps
 _LONGEST_SEARCH = 200  # steps
@@ -165,7 +165,7 @@ class Diagnostics:
         self._told_of_read = self._told_of_fallback = False
 
     @contextlib.contextmanager
-    def step(self, number: int, batches: Sequence[Packed]) -> Iterator[None]:
+    def step(self, number: int, batches: Sequence[FlatTree]) -> Iterator[None]:
         self._steps += 1
         searching = self._searched > 0 and not self._told_of_read
         looks = searching or self._steps < _FIRST_LOOKS or number % _LOOK_EVERY == 0
@@ -204,7 +204,7 @@ class Diagnostics:
         return tensor
 
 
-def _blame_float64(error: Exception, batch: Packed) -> None:
+def _blame_float64(error: Exception, batch: FlatTree) -> None:
     """XLA's compiler names only its own operations when it meets float64 beside float32."""
     fields = zip(batch.outline.names(), batch.tensors, strict=False)
     names = [name for name, tensor in fields if tensor.dtype == torch.float64]

@@ -26,7 +26,7 @@ from tpuloop.backends.xla.patches import OnRead, before_each_fetch
 from tpuloop.checkpoint.slices import Box, HostSlice, raw
 from tpuloop.distributed.group import Group
 from tpuloop.errors import ConfigError
-from tpuloop.values import Packed, fields_of, pack
+from tpuloop.values import FlatTree, fields_of, flatten
 
 _AXIS = "chips"
 # The tiles along each dimension, and then their chips: listed, or as a transposed range.
@@ -89,7 +89,7 @@ class Spmd(Layout):
     def quick_reads(self) -> contextlib.AbstractContextManager[object]:
         return OnRead(_read_shards) if self.group.size == 1 else contextlib.nullcontext()
 
-    def check_batch(self, batch: Packed) -> None:
+    def check_batch(self, batch: FlatTree) -> None:
         if self.group.size > 1:
             _check_pods_batch(self.group, batch)
 
@@ -195,7 +195,7 @@ def _padded(part: Tensor, shape: tuple[int, ...]) -> Tensor:
 # Batches
 
 
-def _check_pods_batch(hosts: Group, batch: Packed) -> None:
+def _check_pods_batch(hosts: Group, batch: FlatTree) -> None:
     """Hosts may differ in their rows. All else goes into the program as if it were equal."""
     own = _describe(batch)
     digest = xxhash.xxh32_intdigest(repr(sorted(own.items())).encode()) // 2
@@ -222,14 +222,14 @@ def _check_pods_batch(hosts: Group, batch: Packed) -> None:
                 )
 
 
-def checked_monitor(hosts: Group, monitor: Monitor, step: int, batches: list[Packed]) -> Any:
+def checked_monitor(hosts: Group, monitor: Monitor, step: int, batches: list[FlatTree]) -> Any:
     """A monitor that checks the step's batches first."""
     for batch in batches:
         _check_pods_batch(hosts, batch)
     return monitor(step, batches)
 
 
-def _describe(batch: Packed) -> dict[str, tuple[str, str]]:
+def _describe(batch: FlatTree) -> dict[str, tuple[str, str]]:
     """Each field's form, and its value unless that is split over the hosts."""
     split = [tensor for tensor in batch.tensors if private.is_sharded(tensor)]
     whole = [tensor for tensor in batch.tensors if not private.is_sharded(tensor)]
@@ -239,7 +239,7 @@ def _describe(batch: Packed) -> dict[str, tuple[str, str]]:
     rows = round(len(split[0]) * share) if split else None
 
     described = {}
-    for name, value in _fields(batch.unpack(), "batch", rows):
+    for name, value in _fields(batch.unflatten(), "batch", rows):
         if isinstance(value, Tensor):
             data = raw(copies[value].contiguous()) if value in copies else b""
             form = f"a {value.dtype} tensor of the shape {list(value.shape)}"
@@ -254,7 +254,7 @@ def _describe(batch: Packed) -> dict[str, tuple[str, str]]:
 def _fields(value: Any, name: str, rows: int | None) -> Iterator[tuple[str, Any]]:
     """The leaves of a batch, but for what stays on the host with an item for each of its rows."""
     is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
-    if is_sequence and len(value) == rows and not pack(value).tensors:
+    if is_sequence and len(value) == rows and not flatten(value).tensors:
         return
     inner = fields_of(value)
     if inner is None:

@@ -26,7 +26,7 @@ from tpuloop.process import warn_once
 from tpuloop.schedule import schedulers_in
 from tpuloop.state import STEP_HOOKS, State, is_overridden
 from tpuloop.training.step import Stepper
-from tpuloop.values import Packed, pack
+from tpuloop.values import FlatTree, flatten
 
 _TRACED = "train.compile: the step will be traced every time, because {}"
 _OWN_UPDATE = "it has its own update() together with train.accumulate"
@@ -71,7 +71,7 @@ class ReplayedUpdate:
         self._tensors: list[Tensor] | None = None  # State's, until Python may have replaced one
         self.needs_sync = False  # true while the stepper takes the steps
 
-    def run(self, micro_batches: list[Packed]) -> None:
+    def run(self, micro_batches: list[FlatTree]) -> None:
         self._after_scheduler()
         if self._user_code_ran:
             self._review()
@@ -138,7 +138,7 @@ class ReplayedUpdate:
         with self._stepper.skippable():
             self._stepper.update(self._stepper.micro_batches([batch], self._effects.seed))
 
-    def _accumulate(self, micro_batches: list[Packed]) -> Any:
+    def _accumulate(self, micro_batches: list[FlatTree]) -> Any:
         trained = [parameter for parameter in self._state.parameters if parameter.requires_grad]
         if fresh := [parameter for parameter in trained if parameter not in self._sums]:
             self._sums |= {parameter: zeros_sharded_like(parameter) for parameter in fresh}
@@ -146,7 +146,9 @@ class ReplayedUpdate:
 
         buffers: list[Tensor] = []
         if self._skipper and self._skipper.has_buffers():
-            _, buffers = self._run("buffers", lambda _: self._skipper.copy_buffers(), pack(None), 0)
+            _, buffers = self._run(
+                "buffers", lambda _: self._skipper.copy_buffers(), flatten(None), 0
+            )
 
         losses, logged, used = list[Any](), collections.defaultdict[str, Any](dict), set[int]()
         for taken, batch in enumerate(micro_batches):
@@ -159,7 +161,7 @@ class ReplayedUpdate:
         needed = ["loss"] if self._skipper else []
         records = [e._replace(values={k: e.values[k] for k in needed}) for e in losses]
         step = functools.partial(self._step_from_sums, sorted(used))
-        scalars, _ = self._run(("update", *sorted(used)), step, pack((records, buffers)))
+        scalars, _ = self._run(("update", *sorted(used)), step, flatten((records, buffers)))
         return scalars._replace(losses=losses, logged={**logged, **scalars.logged})
 
     def _add_to_sums(self, taken: int, batch: Any) -> frozenset[int]:
@@ -183,7 +185,7 @@ class ReplayedUpdate:
             self._engine.optimizer_step(self._state.optimizer)
 
     def _run(
-        self, kind: Hashable, body: Callable[[Any], Any], given: Packed, taken: int | None = None
+        self, kind: Hashable, body: Callable[[Any], Any], given: FlatTree, taken: int | None = None
     ) -> tuple[Any, Any]:
         """Trace or replay `body(given)`. Returns its scalars and its result.
 
@@ -209,7 +211,7 @@ class ReplayedUpdate:
 
             with stepper.dry_run() if dry_run else contextlib.nullcontext():
                 result = stepper.compute(lambda: body(batch), step_optimizer, skips_on_device=True)
-                results = pack((stepper.scalars, result))
+                results = flatten((stepper.scalars, result))
                 del stepper.scalars  # or its tensors would look like ones that the step has kept
             return results.tensors, (results.outline, stepped)
 
@@ -277,7 +279,7 @@ def _is_known(scheduler: Any) -> bool:
     return package in ("torch", "tpuloop") and "step" not in getattr(scheduler, "__dict__", {})
 
 
-def _describe(batch: Packed) -> Hashable:
+def _describe(batch: FlatTree) -> Hashable:
     """A batch's shapes, and all of it that is not a tensor, since a step may depend on that."""
     shapes = tuple([(tensor.shape, tensor.dtype) for tensor in batch.tensors])
     try:

@@ -1,4 +1,4 @@
-"""Run a copy of a model on the meta device, which computes nothing, as to count its FLOPs."""
+"""Count a model's FLOPs, by running a copy of it on the meta device, which computes nothing."""
 
 import collections
 import copy
@@ -17,7 +17,7 @@ from tpuloop.values import blank, map_leaves, tensors_in
 _MOST_READS = 10_000  # a loop that waits for a value would never end
 
 
-def blank_copy(model: nn.Module) -> nn.Module:
+def _blank_copy(model: nn.Module) -> nn.Module:
     """Without its hooks, and without what sharding, compiling and recomputing have added."""
     memo: dict[int, Any] = {id(each): object.__new__(type(each)) for each in model.modules()}
     memo |= {id(p): nn.Parameter(blank(p), p.requires_grad) for p in model.parameters()}
@@ -40,7 +40,7 @@ class _CopyingBlanks(TorchFunctionMode):
         )
 
 
-class DryRun(TorchDispatchMode):
+class _Counter(TorchDispatchMode):
     """Counts FLOPs, and answers 0 to any read of a value, such as whether a mask is all ones."""
 
     def __init__(self) -> None:
@@ -62,13 +62,13 @@ class DryRun(TorchDispatchMode):
 
 def count_flops(model: nn.Module, batch: Any) -> int:
     """Of matrix products, convolutions and attention, for a batch of these shapes."""
-    model, batch = blank_copy(model), map_leaves(batch, Tensor, blank)
-    with torch.enable_grad(), torch.device("meta"), DryRun() as run:
+    model, batch = _blank_copy(model), map_leaves(batch, Tensor, blank)
+    with torch.enable_grad(), torch.device("meta"), _Counter() as counter:
         output = _call(model, batch)
         loss = output.get("loss") if isinstance(output, Mapping) else None
         ends = [each for each in tensors_in(output if loss is None else loss) if each.requires_grad]
         torch.autograd.backward([each.sum() for each in ends])
-    return run.flops
+    return counter.flops
 
 
 def _call(model: nn.Module, batch: Any) -> Any:
