@@ -8,5 +8,5 @@ Between:   evaluate.py, policy.py (when to save or finish), and early_exit.py (a
 A save:    checkpointer.py. entries.py and attributes/ say what is saved, and structure.py what a
            resume could not build again. The files themselves are the job of ../checkpoint/.
 A resume:  resume.py chooses the checkpoint, compatibility.py compares it with the job, and
-           restore.py loads its tensors. eval_sets.py says whether its scores still count.
+           restore.py loads its tensors.
 """

@@ -26,7 +26,7 @@ from tpuloop.training import build, memory, policy
 from tpuloop.training.attributes import Attributes
 from tpuloop.training.build import open_feed
 from tpuloop.training.checkpointer import Checkpointer
-from tpuloop.training.eval_sets import EvalSets
+from tpuloop.training.compatibility import EvalSets
 from tpuloop.training.evaluate import Evaluator
 from tpuloop.training.ranks import compile_cache, connect, needs_processes, torch_settings
 from tpuloop.training.resume import Resumer

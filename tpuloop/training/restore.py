@@ -22,7 +22,7 @@ from tpuloop.schedule import WarmupDecay, follow_new_plan
 from tpuloop.state import ATTRIBUTES, State, parameters_of
 from tpuloop.training import entries, policy
 from tpuloop.training.attributes import Attributes
-from tpuloop.training.attributes.rebuild import apply_edits
+from tpuloop.training.attributes.records import apply_edits
 from tpuloop.training.compatibility import changed_arguments, refusal
 
 

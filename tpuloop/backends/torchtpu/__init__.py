@@ -15,8 +15,7 @@ import torch.distributed as dist
 
 from tpuloop.backends.base import Layout
 from tpuloop.backends.replicated import Replicated
-from tpuloop.backends.torchtpu.device import TorchTpuDevice
-from tpuloop.backends.torchtpu.library import hardware, needed
+from tpuloop.backends.torchtpu.device import TorchTpuDevice, hardware, needed
 from tpuloop.backends.torchtpu.patches import patch_batch_norm, patch_layer_norm
 from tpuloop.backends.tpu import generations
 from tpuloop.distributed.cluster import pod_names

@@ -1,11 +1,18 @@
-"""One TPU chip through TorchTPU. It compiles each operation once, and runs them eagerly."""
+"""One TPU chip through TorchTPU. It compiles each operation once, and runs them eagerly.
+
+A release of TorchTPU is used if it has the names that are looked up here, whatever its number.
+"""
 
 import atexit
 import contextlib
+import functools
+import importlib.metadata
 import os
+import pkgutil
 import re
 import shutil
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +22,9 @@ from torch.profiler import ProfilerActivity
 
 from tpuloop.backends.base import SCRATCH, Device, Monitor
 from tpuloop.backends.diagnostics import Recompiles, advice_on_read, users_line
-from tpuloop.backends.torchtpu.library import find, needed, optional
 from tpuloop.backends.torchtpu.patches import before_each_read
 from tpuloop.backends.torchtpu.step import CompiledUpdate
+from tpuloop.errors import ConfigError
 from tpuloop.process import warn_once
 from tpuloop.state import State
 from tpuloop.values import FlatTree
@@ -28,6 +35,43 @@ _HOSTS_CACHE, _IN_MEMORY = "TORCH_TPU_TIER2_COMPILATION_CACHE", Path("/dev/shm/t
 _RACE = "TORCH_TPU_INTERNAL_TIER3_COMPILATION_CACHE_LOCAL_BACKUP_TASK"
 _FIRST_LOOKS, _LOOK_EVERY = 8, 101  # a prime, so that it meets hooks that act every n steps
 _COLLECTIVES = os.path.dirname(torch.distributed.__file__)
+
+# TorchTPU calls its interface experimental or deprecated. Its users cannot act on our use of it.
+warnings.filterwarnings("ignore", "<TorchTpu/ApiStage/", module=r"tpuloop\.")
+
+tpu: Any = torch.get_device_module("tpu")  # torch.tpu
+
+
+def find(name: str) -> Any:
+    """A dotted name in `torch.tpu`, or None."""
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), tpu)
+
+
+def hardware(name: str) -> Any:
+    """A function that looks at the host's chips without opening them, or None."""
+    try:
+        return pkgutil.resolve_name(f"torch_tpu._internal.utils.hardware:{name}")
+    except (ImportError, AttributeError):
+        return None
+
+
+def needed(name: str) -> Any:
+    if (found := find(name)) is None:
+        raise ConfigError(f'{_lacks(name)}, which tpuloop needs: pip install "torch-tpu==0.2.*"')
+    return found
+
+
+def optional(name: str, loss: str) -> Any:
+    """None if it is not there, with one line about the `loss`."""
+    if (found := find(name)) is None:
+        warn_once(f"{_lacks(name)}, so {loss}")
+    return found
+
+
+def _lacks(name: str) -> str:
+    return f"TorchTPU {importlib.metadata.version('torch-tpu')} lacks torch.tpu.{name}"
+
+
 compiles = find("_get_cache_misses") or int  # looking it up takes longer than calling it
 
 

@@ -21,9 +21,8 @@ from tpuloop.data.seeding import search_data
 from tpuloop.errors import some
 from tpuloop.process import in_bytes, say, warn_once
 from tpuloop.state import ATTRIBUTES, State
-from tpuloop.training.attributes.changes import Changes, Record
 from tpuloop.training.attributes.graph import Graph, Node, set_fields
-from tpuloop.training.attributes.rebuild import Rebuild
+from tpuloop.training.attributes.records import Changes, Rebuild, Record
 from tpuloop.values import ABSENT
 
 _LARGE = 2**24  # bytes, by which a value may grow before that is said
