@@ -289,7 +289,8 @@ class Harmless(Shifted):
 
     def shift(self, index):
         self.reads += 1
-        self.shared.value += 1
+        with self.shared.get_lock():  # or two workers could count as one
+            self.shared.value += 1
         if self.shard != index // 10:
             self.shard = index // 10
         self.reseeded.seed(index)
