@@ -67,16 +67,18 @@ class FirstWeights:
 
     def _load(self, model: nn.Module) -> dict[str, Tensor]:
         """From `init_from`. Returns the values for tensors on the meta device, not read yet."""
-        from tpuloop.hf.configs import recall_configs
+        if self._saved and self._all_are_saved and not self._setup_needed_them:
+            from tpuloop.hf.configs import recall_configs
+
+            recall_configs(model, self._saved)
+            return {}
+
         from tpuloop.weights.init_from import init_from
 
-        if self._saved is None or self._left_out:
+        if not self._all_are_saved:
             # setup() may copy any weight. Without it, what the checkpoint holds need not be read.
             wanted = None if self._has_setup else self._left_out
             return init_from(model, self._config, is_new=self._saved is None, wanted=wanted)
-        if not self._setup_needed_them:
-            recall_configs(model, self._saved)
-            return {}
         try:
             return init_from(model, self._config, is_new=False, wanted=None)
         except ConfigError as error:
