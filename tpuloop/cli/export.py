@@ -19,7 +19,7 @@ from tpuloop.hf import ADAPTER_CONFIG, ADAPTER_NAMES, ADAPTER_WEIGHTS, CONFIG, r
 from tpuloop.hf.export import adapter_tensors, fit_config, merged, trained_model
 from tpuloop.process import warn
 from tpuloop.state import ATTRIBUTES
-from tpuloop.weights.files import flatten
+from tpuloop.weights.files import named_leaves
 from tpuloop.weights.init_from import best_match, is_run
 
 WEIGHTS = "model.safetensors"
@@ -139,7 +139,7 @@ def _weights(checkpoint: Checkpoint, name: str, merge: bool) -> tuple[Tensors, l
     if name not in entries:
         hint = did_you_mean(name, entries)
         raise ConfigError(f"--weights: the checkpoint has {some(entries, 20)}.{hint}")
-    values = list(flatten(deferred_value(checkpoint, entries[name].trees[0])))
+    values = list(named_leaves(deferred_value(checkpoint, entries[name].trees[0])))
     tensors = {key: value for key, value in values if isinstance(value, Tensor)}
     if not tensors:
         raise CheckpointError(f"{name} holds no named tensors")
@@ -168,7 +168,7 @@ def _weights(checkpoint: Checkpoint, name: str, merge: bool) -> tuple[Tensors, l
 def _model_inside(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> tuple[str, list[str]]:
     """If they include a copy of the model, its prefix and its names. Else all their names."""
     model = checkpoint.manifest.entries.get("model")
-    outline = flatten(checkpoint.outline(model.trees[0]) if model else {})
+    outline = named_leaves(checkpoint.outline(model.trees[0]) if model else {})
     if names := [name for name, value in outline if isinstance(value, Ref)]:
         for key in sorted(tensors, key=lambda key: "[" in key):  # a list is the last resort
             prefix = key.removesuffix(names[0])

@@ -28,7 +28,6 @@ from tpuloop.data.batches import EvalSource
 from tpuloop.data.feed import Feed
 from tpuloop.data.seeding import OwnGenerators
 from tpuloop.errors import ConfigError, Error, some
-from tpuloop.schedule import forget_best
 from tpuloop.state import ATTRIBUTES, SKIP_NORMS, STREAM, Progress, State
 from tpuloop.training import entries, policy
 from tpuloop.values import fields_of
@@ -312,7 +311,7 @@ class EvalSets:
             progress.evaluated_step = None
             return [f"  New or changed eval sets: {some(new)}."]
         state.progress, state.metrics = policy.progress_after_new_eval_set(progress), {}
-        forget_best(state.scheduler)
+        schedule.forget_best(state.scheduler)
         return ["  The eval set has changed, so the best score and patience start afresh."]
 
     @functools.cached_property

@@ -87,7 +87,7 @@ def _read_json(storage: Storage, name: str) -> Any:
 def _read_file(storage: Storage, name: str) -> Values:
     with _open(storage, name) as file:
         try:
-            values = list(flatten(_load(file)))
+            values = list(named_leaves(_load(file)))
         except Exception as error:  # whatever a damaged file makes the readers raise
             why = str(error).partition("\n")[0][:200]
             raise ConfigError(f"init_from: cannot read {storage.url(name)}: {why}") from None
@@ -114,16 +114,20 @@ def _open(storage: Storage, name: str) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def flatten(state: Any, path: str = "", inside: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+def named_leaves(
+    state: Any, path: str = "", inside: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Each value that is not a plain container, under a name such as `layers[0].weight`."""
     if id(state) in inside:  # a container that holds itself
         return
     if isinstance(state, Mapping):
         for key, value in state.items():
-            yield from flatten(value, f"{path}.{key}" if path else str(key), (*inside, id(state)))
+            yield from named_leaves(
+                value, f"{path}.{key}" if path else str(key), (*inside, id(state))
+            )
     elif isinstance(state, list | tuple | collections.deque):
         for number, value in enumerate(state):
-            yield from flatten(value, f"{path}[{number}]", (*inside, id(state)))
+            yield from named_leaves(value, f"{path}[{number}]", (*inside, id(state)))
     else:
         yield path, state
 
@@ -157,7 +161,7 @@ class _Blank:
         return super().__new__(cls)(parts, named)
 
     def __call__(self, *parts: Any) -> "_Blank":
-        self.had_tensors |= any(holds_tensors(value) for _, value in flatten(parts))
+        self.had_tensors |= any(holds_tensors(value) for _, value in named_leaves(parts))
         return self
 
     __setitem__ = __setstate__ = append = add = __call__

@@ -203,7 +203,9 @@ def _notes(match: Match, state: Any) -> dict[str, list[str]]:
             if (winner := last[id(own[name])]) != name and not same(taken[name], taken[winner])
         ],
         "Named like another tensor, and not loaded": match.clashes,
-        "Not plain tensors, and not loaded": _unreadable([*match.values, *files.flatten(state)]),
+        "Not plain tensors, and not loaded": _unreadable(
+            [*match.values, *files.named_leaves(state)]
+        ),
     }
 
 
@@ -221,7 +223,7 @@ def _read(location: str, prefix: str, defer: bool) -> tuple[files.Values, dict[s
             raise ConfigError(f"init_from: {checkpoint.url} has {some(entries)}, but no model")
         tree = entries["model"].trees[0]
         weights = deferred_value(checkpoint, tree) if defer else checkpoint.value(tree)
-        values = list(files.flatten(weights))
+        values = list(files.named_leaves(weights))
         if prefix not in entries or any(is_under(name, prefix) for name, _ in values):
             return values
         if prefix != "model":
@@ -229,7 +231,7 @@ def _read(location: str, prefix: str, defer: bool) -> tuple[files.Values, dict[s
                 f"init_prefix: init_from takes only the model of a run. To start from {prefix}, "
                 f"use the folder from: tpuloop export {location} OUT --weights {prefix}"
             )
-        return list(files.flatten(weights, prefix))
+        return list(files.named_leaves(weights, prefix))
 
     if is_run(location):
         return read_from(
